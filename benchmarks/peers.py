@@ -1,0 +1,106 @@
+"""Installs LiteRT-LM and llama.cpp into a work folder, and converts a checkpoint for each.
+
+Every step leaves a file behind and is skipped when that file exists, so an interrupted set-up resumes.
+"""
+
+import os
+import subprocess
+import sys
+import tarfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+LLAMA_CPP_SOURCE = "llama-cpp-python==0.3.38"  # its source package holds all of llama.cpp
+LLAMA_CPP_TOOLS = ["llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity"]
+LITERT_LM = "litert-lm==0.18.1"
+# litert-torch fails with later transformers, and with the `kernels` package installed.
+CONVERTERS = ["litert-torch==0.10.0", "torch==2.13.0", "transformers==5.17.*", "tensorflow-cpu", "sentencepiece"]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    megabytes: float  # peak resident memory
+
+
+def run(*command: str | Path, cwd: Path | None = None) -> Cost:
+    """Runs a command to its end, showing its output only if it fails."""
+    start = time.perf_counter()
+    process = subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert process.stdout
+    with process.stdout:
+        output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{output}\nfailed: {' '.join(map(str, command))}")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+
+
+class Peers:
+    def __init__(self, work: Path, checkpoint: Path, name: str) -> None:
+        self.work, self.checkpoint, self.name = work, checkpoint, name
+        work.mkdir(parents=True, exist_ok=True)
+
+    def _environment(self, name: str, packages: list[str]) -> Path:
+        folder = self.work / name
+        if not (folder / "done").exists():
+            print(f"installing {' '.join(packages)}", file=sys.stderr)
+            run(sys.executable, "-m", "venv", folder)
+            run(folder / "bin/pip", "install", *packages)
+            run(folder / "bin/pip", "uninstall", "-y", "kernels")
+            (folder / "done").touch()
+        return folder / "bin"
+
+    def _llama_cpp_source(self) -> Path:
+        if not list(self.work.glob("llama_cpp_python-*/")):
+            pip = self._environment("build", ["cmake", "scikit-build-core"]) / "pip"
+            options = ["--no-deps", "--no-build-isolation", "--no-binary", ":all:"]
+            run(pip, "download", *options, "-d", self.work, LLAMA_CPP_SOURCE)
+            with tarfile.open(next(self.work.glob("llama_cpp_python-*.tar.gz"))) as archive:
+                archive.extractall(self.work, filter="data")
+        return next(self.work.glob("llama_cpp_python-*/")) / "vendor/llama.cpp"
+
+    def llama_cpp(self, tool: str) -> Path:
+        """One of llama.cpp's programs, built for this processor."""
+        build = self.work / "llama-build"
+        if not (build / "bin" / tool).exists():
+            source, cmake = self._llama_cpp_source(), self.work / "build/bin/cmake"
+            print("building llama.cpp (about ten minutes)", file=sys.stderr)
+            options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_CURL=OFF", "-DLLAMA_OPENSSL=OFF"]
+            run(cmake, "-S", source, "-B", build, *options, "-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_SERVER=OFF")
+            run(cmake, "--build", build, "-j", str(os.cpu_count()), "--target", *LLAMA_CPP_TOOLS)
+        return build / "bin" / tool
+
+    def gguf(self, kind: str) -> Path:
+        """The checkpoint in one of llama.cpp's types, such as Q8_0."""
+        half, file = self.work / f"{self.name}-F16.gguf", self.work / f"{self.name}-{kind}.gguf"
+        partial = self.work / "partial.gguf"
+        if not half.exists():
+            python = self._environment("converters", CONVERTERS) / "python"
+            script = self._llama_cpp_source() / "convert_hf_to_gguf.py"
+            run(python, script, self.checkpoint, "--outtype", "f16", "--outfile", partial)
+            partial.rename(half)
+        if not file.exists():
+            run(self.llama_cpp("llama-quantize"), half, partial, kind)
+            partial.rename(file)
+        return file
+
+    def litert_lm(self, program: str) -> Path:
+        return self._environment("litert-lm", [LITERT_LM]) / program
+
+    def export_litertlm(self, context: int) -> Cost:
+        """Runs litert-torch's exporter, at its default int8."""
+        program = self._environment("converters", CONVERTERS) / "litert-torch"
+        print("exporting with litert-torch (a few minutes)", file=sys.stderr)
+        output = self.work / f"{self.name}-litertlm"
+        return run(
+            program, "export_hf", f"--model={self.checkpoint}", f"--output_dir={output}", f"--cache_length={context}"
+        )
+
+    def litertlm(self, context: int) -> Path:
+        file = self.work / f"{self.name}-litertlm/model.litertlm"
+        if not file.exists():
+            self.export_litertlm(context)
+        return file

@@ -1,0 +1,97 @@
+"""Turns a network into the graphs of a bundle: one for each kind of step, and one for the head."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from everlite._store.manifest import CacheLayout, Signature
+from everlite_export._decoder import nodes as n
+from everlite_export._decoder.attention import StepInputs
+from everlite_export._tflite.graph import Graph, Stored, Tensor
+from everlite_export._weights.matrix import Matrix
+
+SIGNATURES = {"prefill": Signature(sessions=1, rows=None), "decode": Signature(sessions=None, rows=1)}
+
+Storage = Mapping[Matrix, Stored]
+
+
+def _stack(parts: Sequence[Stored]) -> Stored:
+    shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
+    name = "+".join(part.name for part in parts)
+    return Stored(name, shape, parts[0].dtype, lambda: (band for part in parts for band in part.bands()))
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, network: n.Network, weights: Callable[..., Stored], step: StepInputs | None) -> None:
+        self.g, self.network, self.weights, self.step = graph, network, weights, step
+        self.values: dict[n.Node, Tensor] = {}
+
+    def run(self, nodes: Sequence[n.Node]) -> Tensor:
+        for node in nodes:
+            if node not in self.values:
+                self.values[node] = self.lower(node, *(self.values[x] for x in node.inputs))
+        return self.values[nodes[-1]]
+
+    def lower(self, node: n.Node, *inputs: Tensor) -> Tensor:
+        g, step = self.g, self.step
+        match node, inputs:
+            case n.Embed(), () if step:
+                return g.lookup(step.tokens, self.weights(node.table))
+            case n.Add(), (x, y):
+                return x + y
+            case n.Multiply(), (x, y):
+                return x * y
+            case n.Scale(), (x,):
+                return x * node.factors
+            case n.Norm(), (x,):
+                x = x.reshape(-1, node.size)
+                x *= g.unary("RSQRT", g.reduce("MEAN", g.unary("SQUARE", x)) + node.epsilon)
+                return x.reshape(-1, node.width)
+            case n.Mix(), (x,):
+                return g.linear(x.reshape(-1, len(node.matrix)), node.matrix.T).reshape(-1, node.width)
+            case n.Linear(), (x,):
+                return self.linear(node, x)
+            case n.Activation(kind="silu"), (x,):
+                return x * g.unary("LOGISTIC", x)
+            case n.Activation(kind="gelu_tanh"), (x,):
+                return g.gelu_tanh(x)
+            case n.Activation(kind="tanh"), (x,):
+                return g.unary("TANH", x)
+            case n.Rope(), (x,) if step:
+                return step.rope(x, node.rotary, node.head_size)
+            case n.Attend(), (q, k, v) if step:
+                return step.attend(q, k, v)
+        raise NotImplementedError(node)
+
+    def linear(self, node: n.Linear, x: Tensor) -> Tensor:
+        """Projections of one input become one product: the input is quantised once, and the threads meet once."""
+        dtype = self.weights(node.matrix).dtype
+        users = self.network.users[node.inputs[0]]
+        group = [u for u in users if isinstance(u, n.Linear) and self.weights(u.matrix).dtype == dtype]
+        biases = [np.zeros(u.width, np.float32) if u.bias is None else u.bias for u in group]
+        bias = np.concatenate(biases) if any(u.bias is not None for u in group) else None
+        product, at = self.g.linear(x, self.weights(*(u.matrix for u in group)), bias), 0
+        for member in group:
+            self.values[member] = product if len(group) == 1 else self.g.slice(product, 1, at, at + member.width)
+            at += member.width
+        return self.values[node]
+
+
+def lower(network: n.Network, storage: Storage, layout: CacheLayout) -> list[Graph]:
+    @functools.cache  # the signatures must share each weight
+    def weights(*matrices: Matrix) -> Stored:
+        return storage[matrices[0]] if len(matrices) == 1 else _stack([storage[matrix] for matrix in matrices])
+
+    order = network.nodes()
+    cut = order.index(network.hidden) + 1
+    graphs = [Graph(name) for name in SIGNATURES]
+    for graph in graphs:
+        step = StepInputs(graph, layout, SIGNATURES[graph.name])
+        graph.output("hidden", _Lowering(graph, network, weights, step).run(order[:cut]), resizable=[0])
+
+    graph = Graph("head")
+    head = _Lowering(graph, network, weights, None)
+    head.values[network.hidden] = graph.input("hidden", (1, network.hidden.width), resizable=[0])
+    graph.output("logits", head.run(order[cut:]), resizable=[0])
+    return [*graphs, graph]

@@ -1,0 +1,189 @@
+"""A typed graph of TFLite's built-in operators.
+
+Every tensor has a concrete shape: the one it takes when the file is loaded. Inputs name the axes that the runtime
+may resize, and `reshape` takes one -1, so the same operators serve every size.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = Literal["float32", "int32", "int8", "int4"]
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A large constant that is computed only as the file is written, and that all signatures share.
+
+    `bands` yields its rows in order, some at a time: their bytes, and for an integer type one scale per row.
+    """
+
+    name: str
+    shape: Shape
+    dtype: DType
+    bands: Callable[[], Iterable[tuple[Array, Array | None]]]
+
+    @property
+    def nbytes(self) -> int:
+        bits = 4 if self.dtype == "int4" else 8 * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * bits // 8
+
+
+@dataclass(eq=False)
+class Tensor:
+    graph: "Graph"
+    shape: Shape
+    dtype: DType
+    name: str = ""
+    data: Array | Stored | None = None
+    resizable: Sequence[int] = ()  # axes
+
+    def __post_init__(self) -> None:
+        self.index = len(self.graph.tensors)
+        self.graph.tensors.append(self)
+
+    def __add__(self, other: "Operand") -> "Tensor":
+        return self.graph.binary("ADD", self, other)
+
+    def __sub__(self, other: "Operand") -> "Tensor":
+        return self.graph.binary("SUB", self, other)
+
+    def __mul__(self, other: "Operand") -> "Tensor":
+        return self.graph.binary("MUL", self, other)
+
+    def __truediv__(self, other: "Operand") -> "Tensor":
+        return self.graph.binary("DIV", self, other)
+
+    def reshape(self, *shape: int) -> "Tensor":
+        size = math.prod(self.shape)
+        result = tuple(size // -math.prod(shape) if n == -1 else n for n in shape)
+        assert math.prod(result) == size, f"cannot reshape {self.shape} to {shape}"
+        if shape == (-1, *self.shape[1:]) and len(shape) == 2:
+            return self
+        return self.graph.apply("RESHAPE", [self, self.graph.integers(shape)], result)
+
+    def transpose(self, *axes: int) -> "Tensor":
+        return self.graph.apply("TRANSPOSE", [self, self.graph.integers(axes)], tuple(self.shape[a] for a in axes))
+
+
+Operand = Tensor | float | Array
+
+
+@dataclass(frozen=True)
+class Operator:
+    code: str  # a name in the schema's BuiltinOperator
+    inputs: Sequence[Tensor | None]
+    outputs: Sequence[Tensor]
+    options: tuple[str, dict[str, Any]] | None = None  # the schema's table, and its fields
+
+
+@dataclass(eq=False)
+class Graph:
+    """One signature."""
+
+    name: str
+    tensors: list[Tensor] = field(default_factory=list)
+    operators: list[Operator] = field(default_factory=list)
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    _constants: dict[object, Tensor] = field(default_factory=dict)
+
+    def input(self, name: str, shape: Shape, dtype: DType = "float32", resizable: Sequence[int] = ()) -> Tensor:
+        self.inputs.append(Tensor(self, shape, dtype, name, resizable=resizable))
+        return self.inputs[-1]
+
+    def output(self, name: str, tensor: Tensor, resizable: Sequence[int] = ()) -> None:
+        tensor.name, tensor.resizable = name, resizable
+        self.outputs.append(tensor)
+
+    def constant(self, value: Array | Stored) -> Tensor:
+        key = value if isinstance(value, Stored) else (value.shape, value.dtype, value.tobytes())
+        if key not in self._constants:
+            dtype: Any = str(value.dtype)
+            name = value.name if isinstance(value, Stored) else ""
+            self._constants[key] = Tensor(self, value.shape, dtype, name, value)
+        return self._constants[key]
+
+    def integers(self, values: int | Sequence[int]) -> Tensor:
+        return self.constant(np.array(values, np.int32))
+
+    def apply(
+        self,
+        code: str,
+        inputs: Sequence[Tensor | None],
+        shape: Shape,
+        options: tuple[str, dict[str, Any]] | None = None,
+        dtype: DType | None = None,
+    ) -> Tensor:
+        assert inputs[0] is not None
+        result = Tensor(self, shape, dtype or inputs[0].dtype)
+        self.operators.append(Operator(code, inputs, [result], options))
+        return result
+
+    def unary(self, code: str, x: Tensor) -> Tensor:
+        return self.apply(code, [x], x.shape)
+
+    def binary(self, code: str, x: Tensor, y: Operand) -> Tensor:
+        if not isinstance(y, Tensor):
+            y = self.constant(np.asarray(y, x.dtype))
+        assert x.dtype == y.dtype, f"{code} of {x.dtype} and {y.dtype}"
+        return self.apply(code, [x, y], np.broadcast_shapes(x.shape, y.shape))
+
+    def to_float(self, x: Tensor) -> Tensor:
+        """An int8 input is declared with scale 1, so its values stay as they are."""
+        return self.apply("DEQUANTIZE", [x], x.shape, dtype="float32")
+
+    def expand(self, x: Tensor, axis: int) -> Tensor:
+        return self.apply("EXPAND_DIMS", [x, self.integers(axis)], (*x.shape[:axis], 1, *x.shape[axis:]))
+
+    def reduce(self, code: str, x: Tensor) -> Tensor:
+        """Over the last axis, which stays with size 1."""
+        options = "ReducerOptions", {"keepDims": True}
+        return self.apply(code, [x, self.integers([len(x.shape) - 1])], (*x.shape[:-1], 1), options)
+
+    def softmax(self, x: Tensor) -> Tensor:
+        return self.apply("SOFTMAX", [x], x.shape, ("SoftmaxOptions", {"beta": 1.0}))
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return self.apply("GELU", [x], x.shape, ("GeluOptions", {"approximate": True}))
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return self.apply("CONCATENATION", parts, tuple(shape), ("ConcatenationOptions", {"axis": axis % len(shape)}))
+
+    def slice(self, x: Tensor, axis: int, start: int, stop: int | None = None) -> Tensor:
+        """Python's `x[start:stop]` along one axis. The other axes stay whole, whatever their size at run time."""
+        rank = len(x.shape)
+        axis %= rank
+        begin, end, shape = [0] * rank, [0] * rank, list(x.shape)
+        begin[axis], end[axis] = start, stop or 0
+        shape[axis] = len(range(x.shape[axis])[start:stop])
+        whole = sum(1 << a for a in range(rank) if a != axis)
+        masks = {"beginMask": whole, "endMask": whole | (stop is None) << axis}
+        inputs = [x, self.integers(begin), self.integers(end), self.integers([1] * rank)]
+        return self.apply("STRIDED_SLICE", inputs, tuple(shape), ("StridedSliceOptions", masks))
+
+    def matmul(self, x: Tensor, y: Tensor, transpose_y: bool = False) -> Tensor:
+        depth, columns = y.shape[:-3:-1] if transpose_y else y.shape[-2:]
+        assert x.shape[-1] == depth, f"cannot multiply {x.shape} by {y.shape}"
+        shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], columns)
+        return self.apply("BATCH_MATMUL", [x, y], shape, ("BatchMatMulOptions", {"adjY": transpose_y}))
+
+    def linear(self, x: Tensor, weight: Array | Stored, bias: Array | None = None) -> Tensor:
+        """x @ weight.T + bias. With integer weights, XNNPACK quantises each row of x to 8 bits as it runs."""
+        assert x.shape[-1] == weight.shape[1], f"cannot multiply {x.shape} by {weight.shape}"
+        inputs = [x, self.constant(weight), None if bias is None else self.constant(bias)]
+        options = {"keepNumDims": True, "asymmetricQuantizeInputs": weight.dtype in ("int8", "int4")}
+        shape = (*x.shape[:-1], weight.shape[0])
+        return self.apply("FULLY_CONNECTED", inputs, shape, ("FullyConnectedOptions", options))
+
+    def lookup(self, ids: Tensor, table: Stored) -> Tensor:
+        """Rows of the table, as float32. The one operator here that runs outside XNNPACK."""
+        return self.apply("EMBEDDING_LOOKUP", [ids, self.constant(table)], (*ids.shape, table.shape[1]), None, "float32")

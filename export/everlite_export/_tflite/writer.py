@@ -1,0 +1,173 @@
+"""Serialises graphs as a `.tflite` file.
+
+The flatbuffer comes first and the weights follow it, which lets a file pass 2 GB and keeps only one band of one
+tensor in memory. Scales and file offsets belong inside the flatbuffer but are known later, so it is built with
+blanks for them and written last.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from everlite_export._tflite.graph import Array, Graph, Operator, Stored, Tensor
+
+_ALIGNMENT = 64
+_GREATER_CODES = 127  # stands in the old one-byte field for the codes that do not fit it
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // _ALIGNMENT) * _ALIGNMENT
+
+
+class _Flatbuffer:
+    """Methods return the builder's offsets, which count from the buffer's end. Equal parts are written once."""
+
+    def __init__(self) -> None:
+        self.builder = flatbuffers.Builder(1 << 20)
+        self.shared: dict[object, int] = {}
+        self.codes: dict[str, int] = {}
+        self.buffers = [self.table("Buffer")]  # buffer 0 means "no data"
+        self.offset_blanks: dict[Stored, int] = {}
+        self.scale_blanks: dict[Stored, int] = {}
+
+    def once(self, key: object, build: Callable[[], int]) -> int:
+        if key not in self.shared:
+            self.shared[key] = build()
+        return self.shared[key]
+
+    def table(self, kind: str, **fields: Any) -> int:
+        getattr(schema, f"{kind}Start")(self.builder)
+        for name, value in fields.items():
+            getattr(schema, f"{kind}Add{name[0].upper()}{name[1:]}")(self.builder, value)
+        return int(getattr(schema, f"{kind}End")(self.builder))
+
+    def vector(self, values: Sequence[float] | Array, dtype: str = "<i4") -> int:
+        array = np.array(values, dtype)
+        return self.once((dtype, array.tobytes()), lambda: self.builder.CreateNumpyVector(array))
+
+    def string(self, text: str) -> int:
+        return self.once(text, lambda: self.builder.CreateString(text))
+
+    def tables(self, offsets: Sequence[int]) -> int:
+        self.builder.StartVector(4, len(offsets), 4)
+        for offset in reversed(offsets):
+            self.builder.PrependUOffsetTRelative(offset)
+        return int(self.builder.EndVector())
+
+    def buffer(self, data: Array | Stored) -> int:
+        """Returns an index into the model's buffers."""
+        if isinstance(data, Stored):
+            schema.BufferStart(self.builder)
+            schema.BufferAddSize(self.builder, data.nbytes)
+            schema.BufferAddOffset(self.builder, 1)
+            self.offset_blanks[data] = self.builder.Offset()
+            self.buffers.append(schema.BufferEnd(self.builder))
+        else:
+            self.builder.Prep(16, data.nbytes)
+            self.buffers.append(self.table("Buffer", data=self.builder.CreateByteVector(data.tobytes())))
+        return len(self.buffers) - 1
+
+    def quantization(self, weight: Stored | None) -> int:
+        """One scale for each row of a weight; for an activation, the scale 1."""
+        count = weight.shape[0] if weight else 1
+        scales = self.builder.CreateNumpyVector(np.ones(count, "<f4"))
+        if weight:
+            self.scale_blanks[weight] = scales - 4  # past the vector's length
+        return self.table("QuantizationParameters", scale=scales, zeroPoint=self.vector(np.zeros(count), "<i8"))
+
+    def tensor(self, tensor: Tensor) -> int:
+        data = tensor.data
+        weight = data if isinstance(data, Stored) else None
+        fields = {"shape": self.vector(tensor.shape), "type": getattr(schema.TensorType, tensor.dtype.upper())}
+        fields["name"] = self.string(tensor.name or f"t{tensor.index}")
+        if tensor.resizable:
+            signature = [-1 if axis in tensor.resizable else n for axis, n in enumerate(tensor.shape)]
+            fields["shapeSignature"] = self.vector(signature)
+        if data is not None:
+            key = data if isinstance(data, Stored) else data.tobytes()
+            fields["buffer"] = self.once(("buffer", key), lambda: self.buffer(data))
+        if tensor.dtype in ("int8", "int4"):
+            fields["quantization"] = self.once(("scales", weight), lambda: self.quantization(weight))
+        return self.table("Tensor", **fields)
+
+    def operator(self, operator: Operator) -> int:
+        fields = {
+            "opcodeIndex": self.codes.setdefault(operator.code, len(self.codes)),
+            "inputs": self.vector([-1 if tensor is None else tensor.index for tensor in operator.inputs]),
+            "outputs": self.vector([tensor.index for tensor in operator.outputs]),
+        }
+        if operator.options:
+            kind, options = operator.options
+            fields["builtinOptionsType"] = getattr(schema.BuiltinOptions, kind)
+            fields["builtinOptions"] = self.once((kind, *options.items()), lambda: self.table(kind, **options))
+        return self.table("Operator", **fields)
+
+    def subgraph(self, graph: Graph) -> int:
+        return self.table(
+            "SubGraph",
+            name=self.string(graph.name),
+            tensors=self.tables([self.tensor(tensor) for tensor in graph.tensors]),
+            operators=self.tables([self.operator(operator) for operator in graph.operators]),
+            inputs=self.vector([tensor.index for tensor in graph.inputs]),
+            outputs=self.vector([tensor.index for tensor in graph.outputs]),
+        )
+
+    def signature(self, index: int, graph: Graph) -> int:
+        inputs, outputs = (
+            self.tables([self.table("TensorMap", name=self.string(t.name), tensorIndex=t.index) for t in side])
+            for side in (graph.inputs, graph.outputs)
+        )
+        key = self.string(graph.name)
+        return self.table("SignatureDef", inputs=inputs, outputs=outputs, signatureKey=key, subgraphIndex=index)
+
+    def code(self, name: str) -> int:
+        code = getattr(schema.BuiltinOperator, name)
+        return self.table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, _GREATER_CODES))
+
+    def model(self, graphs: Sequence[Graph]) -> bytearray:
+        subgraphs = self.tables([self.subgraph(graph) for graph in graphs])
+        root = self.table(
+            "Model",
+            version=3,
+            description=self.string("everlite"),
+            subgraphs=subgraphs,
+            signatureDefs=self.tables([self.signature(index, graph) for index, graph in enumerate(graphs)]),
+            operatorCodes=self.tables([self.code(name) for name in self.codes]),
+            buffers=self.tables(self.buffers),
+        )
+        self.builder.Finish(root, b"TFL3")
+        return bytearray(self.builder.Output())
+
+
+def stored_bytes(graphs: Sequence[Graph]) -> int:
+    weights = {tensor.data for graph in graphs for tensor in graph.tensors if isinstance(tensor.data, Stored)}
+    return sum(weight.nbytes for weight in weights)
+
+
+def write(path: Path, graphs: Sequence[Graph], advance: Callable[[int], object] = lambda _: None) -> None:
+    """`advance` hears of each run of weight bytes written; they add up to `stored_bytes`."""
+    flatbuffer = _Flatbuffer()
+    header = flatbuffer.model(graphs)
+    with path.open("wb") as file:
+        file.seek(len(header))
+        for weight, blank in flatbuffer.offset_blanks.items():
+            start = file.seek(_aligned(file.tell()))
+            struct.pack_into("<Q", header, len(header) - blank, start)
+            scales = bytearray()
+            for values, band_scales in weight.bands():
+                advance(file.write(np.ascontiguousarray(values).data))
+                if band_scales is not None:
+                    scales += band_scales.astype("<f4").tobytes()
+            assert file.tell() - start == weight.nbytes, weight.name
+            if weight in flatbuffer.scale_blanks:
+                assert len(scales) == 4 * weight.shape[0], weight.name
+                at = len(header) - flatbuffer.scale_blanks[weight]
+                header[at : at + len(scales)] = scales
+        file.write(bytes(2 * _ALIGNMENT))  # XNNPACK reads a little past the last tensor
+        file.seek(0)
+        file.write(header)

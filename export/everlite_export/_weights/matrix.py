@@ -1,0 +1,73 @@
+"""Weight matrices that are read and changed only when they are written."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from everlite_export._checkpoint.tensors import TensorFiles
+from everlite_export._tflite.graph import Array
+
+_BAND_VALUES = 1 << 21
+
+Change = Callable[[Array], Array]  # a linear map along the last axis
+
+
+def _band_rows(columns: int) -> int:
+    return max(1, _BAND_VALUES // columns)
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """[outputs, inputs], float32. `bands` yields the rows in order, some at a time."""
+
+    name: str
+    shape: tuple[int, int]
+    bands: Callable[[], Iterator[Array]]
+
+    @classmethod
+    def stored(cls, files: TensorFiles, name: str, rows: range) -> "Matrix":
+        columns = files.shape(name)[1]
+        step = _band_rows(columns)
+        return cls(
+            name, (len(rows), columns), lambda: (files.read(name, at, min(at + step, rows.stop)) for at in rows[::step])
+        )
+
+    @classmethod
+    def of(cls, name: str, values: Array) -> "Matrix":
+        return cls(name, values.shape, lambda: iter([values]))
+
+    def whole(self) -> Array:
+        values, at = np.empty(self.shape, np.float32), 0
+        for band in self.bands():
+            values[at : at + len(band)] = band
+            at += len(band)
+        return values
+
+    def on_inputs(self, change: Change) -> "Matrix":
+        """Applies `change` to each row."""
+        return Matrix(self.name, self.shape, lambda: map(change, self.bands()))
+
+    def scaled_columns(self, factors: Array) -> "Matrix":
+        return self.on_inputs(lambda band: band * factors)
+
+    def scaled_rows(self, factors: Array) -> "Matrix":
+        def bands() -> Iterator[Array]:
+            at = 0
+            for band in self.bands():
+                yield band * factors[at : at + len(band), None]
+                at += len(band)
+
+        return Matrix(self.name, self.shape, bands)
+
+    def on_outputs(self, change: Change) -> "Matrix":
+        """Applies `change` to each column, for which the whole matrix must be in memory."""
+
+        def bands() -> Iterator[Array]:
+            values, (rows, columns) = self.whole(), self.shape
+            for at in range(0, columns, step := _band_rows(rows)):
+                values[:, at : at + step] = change(values[:, at : at + step].T).T
+            for at in range(0, rows, step := _band_rows(columns)):
+                yield values[at : at + step]
+
+        return Matrix(self.name, self.shape, bands)

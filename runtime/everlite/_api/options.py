@@ -1,0 +1,92 @@
+"""The options of `generate` and `stream`: their types, defaults and limits."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from everlite import _checks
+from everlite._errors import Error
+from everlite._store.manifest import Manifest
+from everlite._text.sampling import Sampling
+
+MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1000, 100
+RANGES = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1000),
+    "presence_penalty": (-1000, 1000),
+    "frequency_penalty": (-1000, 1000),
+}
+
+
+class Options(TypedDict, total=False):
+    """Sampling options that are left out, or None, come from the checkpoint."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_stop_tokens: bool
+    logprobs: int | None
+    template_variables: Mapping[str, Any] | None
+    draft: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_tokens: int | None
+    sampling: Sampling
+    stop_strings: list[str]
+    stop_tokens: frozenset[int]
+    logprobs: int | None
+    template_variables: Mapping[str, Any]
+
+
+def settings(manifest: Manifest, max_tokens: int | None, options: Options) -> Settings:
+    if unknown := sorted(options.keys() - Options.__annotations__.keys()):
+        raise Error(f"there is no option {unknown[0]!r}; the options are {', '.join(Options.__annotations__)}")
+    given: dict[str, Any] = vars(manifest.sampling) | {k: v for k, v in options.items() if v is not None}
+    if given.get("draft", "auto") not in ("auto", "off"):
+        raise Error(f'draft must be "auto" or "off", not {given["draft"]!r:.40}')
+    if not isinstance(variables := given.get("template_variables", {}), Mapping):
+        raise Error("template_variables must map names to values")
+    numbers: dict[str, Any] = {k: _checks.number(k, given[k], *span) for k, span in RANGES.items() if k in given}
+    sampling = Sampling(
+        top_k=_checks.integer("top_k", given["top_k"], 0),
+        logit_bias=_logit_bias(given.get("logit_bias", {}), manifest.vocabulary),
+        seed=_checks.integer("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64 if "seed" in given else None,
+        **numbers,
+    )
+    most = min(MAX_LOGPROBS, manifest.vocabulary)
+    return Settings(
+        max_tokens=None if max_tokens is None else _checks.integer("max_tokens", max_tokens, 0),
+        sampling=sampling,
+        stop_strings=_stop_strings(given.get("stop", [])),
+        stop_tokens=frozenset(() if given.get("ignore_stop_tokens") else manifest.stop_tokens),
+        logprobs=_checks.integer("logprobs", given["logprobs"], 0, most) if "logprobs" in given else None,
+        template_variables=variables,
+    )
+
+
+def _logit_bias(bias: object, vocabulary: int) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise Error("logit_bias must map token ids to numbers")
+    values = (v if v == -math.inf else _checks.number("a logit bias", v, -1e30, 1e30) for v in bias.values())
+    return dict(zip(_checks.token_ids(list(bias), vocabulary), values, strict=True))
+
+
+def _stop_strings(stop: object) -> list[str]:
+    stops = [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, list | tuple) or len(stops) > MAX_STOP_STRINGS:
+        raise Error(f"stop must be a string, or a list of at most {MAX_STOP_STRINGS}")
+    if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in stops):
+        raise Error(f"each stop string must have 1 to {MAX_STOP_LENGTH} characters")
+    return list(stops)

@@ -1,0 +1,54 @@
+"""The memory that holds keys and values. LiteRT reads it in place."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from everlite._native.litert import Array, Tensors, zeros
+from everlite._store.manifest import CacheLayout
+
+
+def kv_names(pattern: str, layers: Sequence[int]) -> list[str]:
+    """The order of every stack: the keys of all layers, then their values."""
+    return [pattern.format(kind, layer) for kind in "kv" for layer in layers]
+
+
+class Bank:
+    """The layers that share a window, for one or more sessions side by side. Every slot holds finite values."""
+
+    def __init__(self, layout: CacheLayout, layers: list[int], lanes: int, slots: int) -> None:
+        self.layers, self.slots = layers, slots
+        count, shape = 2 * len(layers), (lanes, layout.heads)
+        self.values = zeros(count, (*shape, slots, layout.head_size), layout.dtype)
+        self.scales = zeros(count, (*shape, 1, slots)) if layout.dtype == "int8" else None
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensors]:
+        stacks = {"{}_{}": self.values, "{}_scale_{}": self.scales}
+        return [Tensors(kv_names(name, self.layers), stack) for name, stack in stacks.items() if stack is not None]
+
+    def write(self, lane: int, slot: int, rows: Array) -> None:
+        """rows: float32 [keys, or keys then values; heads; rows; head size]."""
+        count, slots = len(rows), slice(slot, slot + rows.shape[2])
+        if self.scales is not None:
+            # Non-negative floats order as their bits do, and NumPy's integer maximum is much the faster.
+            peaks = (rows.view(np.int32) & 0x7FFFFFFF).max(axis=-1).view(np.float32)
+            scales = np.maximum(peaks, np.float32(1e-30)) / np.float32(127)
+            self.scales[:count, lane, :, 0, slots] = scales
+            rows = rows / scales[..., None]
+            np.rint(rows, out=rows)
+        self.values[:count, lane, :, slots] = rows
+
+    def copy(self, lane: int, source: "Bank", source_lane: int, slots: int) -> None:
+        self.values[:, lane, :, :slots] = source.values[:, source_lane, :, :slots]
+        if self.scales is not None and source.scales is not None:
+            self.scales[:, lane, ..., :slots] = source.scales[:, source_lane, ..., :slots]
+
+
+class Block:
+    """All the cache inputs of one step. Each session in it owns one lane: one index on the leading axis."""
+
+    def __init__(self, layout: CacheLayout, lanes: int, slots: tuple[int, ...]) -> None:
+        self.lanes, self.slots = lanes, slots
+        self.banks = [Bank(layout, layers, lanes, n) for layers, n in zip(layout.banks.values(), slots, strict=True)]

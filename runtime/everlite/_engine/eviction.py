@@ -1,0 +1,68 @@
+"""The eviction rule. It depends on the tokens and the settings alone, never on how they were split into steps."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from everlite import _checks
+from everlite._errors import ContextFullError, Error
+
+DEFAULT_CONTEXT = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Turns:
+    """A chat's turn starts at the first token after a stop token that is not white space."""
+
+    stop_tokens: Collection[int]
+    is_blank: Callable[[int], bool]
+
+    def starts_at(self, tokens: Sequence[int], index: int) -> bool:
+        before = index - 1
+        if before > 0 and tokens[before] not in self.stop_tokens and tokens[before - 1] in self.stop_tokens:
+            before -= self.is_blank(tokens[before])
+        return before >= 0 and tokens[before] in self.stop_tokens and not self.is_blank(tokens[index])
+
+
+@dataclass(frozen=True)
+class Rule:
+    context: int
+    keep: int
+    drop: int
+    on_full: str = "evict"
+    turns: Turns | None = None  # set for a chat
+
+    @classmethod
+    def checked(cls, limit: int, context: int | None, keep: int, drop: int | None, on_full: str) -> "Rule":
+        context = min(DEFAULT_CONTEXT, limit) if context is None else _checks.integer("context", context, 1)
+        if context > limit:
+            raise Error(f"context {context} is over this model's limit of {limit}; longer streams work by eviction")
+        keep = _checks.integer("keep", keep, 0)
+        drop = max(1, context // 16) if drop is None else _checks.integer("drop", drop, 1)
+        if keep + drop > context:
+            raise Error(f"keep + drop ({keep} + {drop}) is over the context of {context}; lower them or raise it")
+        if on_full not in ("evict", "error"):
+            raise Error(f'on_full must be "evict" or "error", not {on_full!r:.40}')
+        return cls(context, keep, drop, on_full)
+
+    def require_room(self, length: int) -> None:
+        if length > self.context and self.on_full == "error":
+            raise ContextFullError(
+                f'{length} tokens do not fit the context of {self.context}; raise it, or use on_full="evict"'
+            )
+
+    def dropped_to_admit(self, tokens: Sequence[int], length: int, dropped: int) -> int:
+        """How many tokens are dropped in all, once there is room for the one after the first `length`."""
+        if length - dropped < self.context:
+            return dropped
+        self.require_room(length + 1)
+        survivor = self.keep + dropped + self.drop
+        if self.turns:
+            reach = range(survivor, min(survivor + self.context // 4 + 1, length))
+            survivor = next((index for index in reach if self.turns.starts_at(tokens, index)), survivor)
+        return survivor - self.keep
+
+    def dropped_after(self, tokens: Sequence[int], dropped: int = 0) -> int:
+        """How many are dropped once all of `tokens` are read, given a count reached on the way."""
+        while len(tokens) - dropped > self.context:
+            dropped = self.dropped_to_admit(tokens, self.context + dropped, dropped)
+        return dropped

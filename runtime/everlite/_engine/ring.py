@@ -1,0 +1,66 @@
+"""Which slot holds which token, and which slots a row may see. All of it is arithmetic: there is no table."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from everlite._native.litert import Array
+
+HIDDEN = -1e30  # added to a score; finite, so that no sum of masks is NaN
+_BUCKET, _FEWEST_SLOTS = 64, 16
+_SPARE_SLOTS = 32  # beyond a sliding window, so that a short rewind needs no replay
+
+
+@dataclass(frozen=True)
+class Ring:
+    """The first `keep` tokens own the first slots, and the rest take turns in a ring of `size` slots after them.
+
+    A session never holds more than `keep + size` tokens that a layer can see, so a new token always finds its slot
+    free. Until the ring wraps, token p is in slot p, and the buffers need only reach that far.
+    """
+
+    keep: int
+    size: int
+    window: int | None
+
+    @classmethod
+    def fitting(cls, context: int, keep: int, window: int | None) -> "Ring":
+        return cls(keep, min(context - keep, (window or context) + _SPARE_SLOTS), window)
+
+    def used(self, length: int) -> int:
+        return min(length, self.keep + self.size)
+
+    def capacity(self, length: int) -> int:
+        """Slots to allocate. Each change costs a copy and a change of shape, so it grows a bucket at a time."""
+        return max(_FEWEST_SLOTS, -(-self.used(length) // _BUCKET) * _BUCKET)
+
+    def runs(self, start: int, stop: int) -> list[tuple[int, int, int]]:
+        """Tokens start..stop as (first token, first slot, count). A later run may overwrite an earlier one."""
+        runs = []
+        while start < stop:
+            slot = start if start < self.keep else self.keep + (start - self.keep) % self.size
+            count = min(stop - start, self.keep + self.size - slot)
+            runs.append((start, slot, count))
+            start += count
+        return runs
+
+    def oldest_needed(self, length: int, dropped: int) -> int:
+        """The oldest token in the ring that the next row can see."""
+        return max(self.keep + dropped, length + 1 - self.window if self.window else 0)
+
+    def fill_mask(self, mask: Array, length: int, dropped: int, positions: Array) -> None:
+        """mask: [rows, slots], for rows at `positions` after `length` tokens."""
+        mask[...] = HIDDEN
+        kept = min(self.keep, length)
+        # Kept tokens count as standing just before the oldest survivor.
+        for first, slot, count in [(dropped, 0, kept), *self.runs(self.oldest_needed(length, dropped), length)]:
+            if self.window and positions[-1] - first >= self.window:
+                seen = positions[:, None] - np.arange(first, first + count) < self.window
+                mask[:, slot : slot + count][seen] = 0
+            else:
+                mask[:, slot : slot + count] = 0
+
+    def fill_causal(self, mask: Array) -> None:
+        """mask: [rows, rows], between the consecutive rows of one step."""
+        distance = np.subtract.outer(*[np.arange(len(mask))] * 2)
+        mask[...] = np.where((distance >= 0) & (distance < (self.window or len(mask))), 0, HIDDEN)

@@ -1,0 +1,213 @@
+"""LiteRT's C API through ctypes. No other module calls LiteRT.
+
+The wheel's Python `CompiledModel` holds the GIL during a run, wraps only flat buffers without copying, and loads a
+GPU library that crashes older Arm cores. The C library beside it does none of that.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import logging
+import math
+import os
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from everlite._errors import Error
+
+Array = NDArray[Any]
+
+log = logging.getLogger("everlite.litert")
+
+_ALIGNMENT = 64  # LiteRT refuses host memory on any lesser boundary
+_OVERREAD = 128  # XNNPACK's kernels may read this far past the end of a tensor
+_ELEMENT_TYPES = {"float32": 1, "int32": 2, "int8": 9}
+_CPU = 1
+_OPTION_ACCELERATORS, _OPTION_LOG_SEVERITY, _ANY_INT = 24, 25, 2
+_LOG_INFO, _LOG_SILENT = 1, 4
+# LiteRT 2.3 looks for the CPU's settings under the first key and 2.4 under the second. Each ignores the other
+# without a word, and then runs on one thread with no weight cache.
+_SETTINGS_KEYS = (b"xnnpack", b"cpu_options")
+
+
+class _TensorType(ctypes.Structure):
+    _fields_ = (("element", c_int), ("rank", c_uint32), ("dimensions", c_int32 * 8), ("strides", c_uint32 * 8))
+
+
+class _EnvironmentOption(ctypes.Structure):
+    _fields_ = (("tag", c_int), ("_padding", c_int), ("type", c_int), ("value", c_int64))
+
+
+_keep_payload = ctypes.CFUNCTYPE(None, c_void_p)(lambda _: None)  # Python owns the options' text
+
+
+def zeros(count: int, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Array:
+    """[count, *shape], padded so that LiteRT can use each item in place while NumPy writes all of them at once."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    step = -(-size // _ALIGNMENT) * _ALIGNMENT
+    memory = np.zeros(count * step + _ALIGNMENT + _OVERREAD, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + count * step].reshape(count, step)[:, :size].view(dtype).reshape(count, *shape)
+
+
+def library_path() -> Path:
+    spec = importlib.util.find_spec("ai_edge_litert")  # found, not imported: importing it is slow
+    name = {"darwin": "libLiteRt.dylib", "win32": "libLiteRt.dll"}.get(sys.platform, "libLiteRt.so")
+    for folder in (spec and spec.submodule_search_locations) or ():
+        if (path := Path(folder, name)).exists():
+            return path
+    raise Error(f"LiteRT's {name} is not installed; run: pip install 'ai-edge-litert>=2.3,<2.5'")
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(library_path()))
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_library(), "LiteRt" + function)(*arguments):
+        raise Error(f"LiteRT failed in {function} with status {status}; --verbose shows its log")
+
+
+def _create(function: str, *arguments: object) -> c_void_p:
+    handle = c_void_p()
+    _call(function, *arguments, byref(handle))
+    return handle
+
+
+def _destroy(handles: list[tuple[str, c_void_p]]) -> None:
+    while handles:
+        kind, handle = handles.pop()
+        getattr(_library(), "LiteRtDestroy" + kind)(handle)
+
+
+_stderr_lock = threading.Lock()
+
+
+@contextmanager
+def _stderr_to_log() -> Iterator[None]:
+    """The interpreter inside LiteRT prints to descriptor 2 while it compiles, whatever the log level."""
+    with _stderr_lock:
+        try:
+            sink, saved = tempfile.TemporaryFile(), os.dup(2)  # noqa: SIM115
+        except OSError:  # nowhere to write, or no standard error to protect
+            yield
+            return
+        with sink:
+            os.dup2(sink.fileno(), 2)
+            try:
+                yield
+            finally:
+                os.dup2(saved, 2)
+                os.close(saved)
+                sink.seek(0)
+                for line in sink.read().decode(errors="replace").splitlines():
+                    log.debug("%s", line)
+
+
+def _names(kind: str, signature: c_void_p) -> list[str]:
+    count, name = c_size_t(), c_char_p()
+    _call(f"GetNumSignature{kind}s", signature, byref(count))
+    names = []
+    for index in range(count.value):
+        _call(f"GetSignature{kind}Name", signature, c_size_t(index), byref(name))
+        names.append((name.value or b"").decode())
+    return names
+
+
+class Tensors:
+    """LiteRT's views of the items of a stack from `zeros`. They share its memory, and keep it alive."""
+
+    def __init__(self, names: Sequence[str], stack: Array) -> None:
+        assert len(names) == len(stack) and stack[0].flags.c_contiguous
+        self.stack = stack
+        shape = stack.shape[1:]
+        kind = byref(_TensorType(_ELEMENT_TYPES[stack.dtype.name], len(shape), (c_int32 * 8)(*shape)))
+        start, step, size = stack.ctypes.data, stack.strides[0], c_size_t(stack[0].nbytes)
+        self.handles = {
+            name: _create("CreateTensorBufferFromHostMemory", kind, c_void_p(start + index * step), size, None)
+            for index, name in enumerate(names)
+        }
+        weakref.finalize(self, _destroy, [("TensorBuffer", h) for h in self.handles.values()]).atexit = False
+
+    @classmethod
+    def zeros(cls, names: Sequence[str], shape: Sequence[int], dtype: DTypeLike = np.float32) -> "Tensors":
+        return cls(names, zeros(len(names), shape, dtype))
+
+
+class CompiledModel:
+    """A `.tflite` file, compiled for the CPU. One thread may run it at a time."""
+
+    def __init__(self, path: Path, threads: int, weight_cache: int | None = None) -> None:
+        """`weight_cache` is an open file: XNNPACK fills an empty one with packed weights, and maps a full one.
+
+        With none, the packed weights stay in memory. Either way all signatures share one copy.
+        """
+        self._handles: list[tuple[str, c_void_p]] = []
+        self.close = weakref.finalize(self, _destroy, self._handles)
+        self.close.atexit = False  # another thread may still be inside a run
+        settings = f"num_threads = {threads}\n"
+        if weight_cache is None:
+            settings += 'weight_cache_file_path = ":memory"\n'
+        else:
+            settings += f"weight_cache_file_descriptor = {os.dup(weight_cache)}\n"  # XNNPACK closes its copy
+        self._settings = ctypes.create_string_buffer(settings.encode())
+        severity = _LOG_INFO if log.isEnabledFor(logging.DEBUG) else _LOG_SILENT
+        choices = (_EnvironmentOption * 2)(
+            (_OPTION_ACCELERATORS, 0, _ANY_INT, _CPU), (_OPTION_LOG_SEVERITY, 0, _ANY_INT, severity)
+        )
+        with _stderr_to_log():
+            environment = self._own("Environment", "CreateEnvironment", len(choices), choices)
+            model = self._own("Model", "CreateModelFromFile", environment, os.fsencode(path))
+            options = self._own("Options", "CreateOptions")
+            _call("SetOptionsHardwareAccelerators", options, _CPU)
+            for key in _SETTINGS_KEYS:
+                _call("AddOpaqueOptions", options, _create("CreateOpaqueOptions", key, self._settings, _keep_payload))
+            self._compiled = self._own("CompiledModel", "CreateCompiledModel", environment, model, options)
+
+        # Signature name -> its index, and its input and output names in LiteRT's order.
+        self.signatures: dict[str, tuple[int, list[str], list[str]]] = {}
+        count, key = c_size_t(), c_char_p()
+        _call("GetNumModelSignatures", model, byref(count))
+        for index in range(count.value):
+            signature = _create("GetModelSignature", model, c_size_t(index))
+            _call("GetSignatureKey", signature, byref(key))
+            self.signatures[(key.value or b"").decode()] = index, _names("Input", signature), _names("Output", signature)
+
+    def _own(self, kind: str, function: str, *arguments: object) -> c_void_p:
+        self._handles.append((kind, _create(function, *arguments)))
+        return self._handles[-1][1]
+
+    def bind(self, signature: str, tensors: Sequence[Tensors]) -> "Call":
+        """Prepares a run. Inputs take the shapes of their tensors; a change of shape costs the next run some time."""
+        return Call(self, signature, tensors)
+
+
+class Call:
+    """One signature with its buffers. Calling it runs the graph, with the GIL released."""
+
+    def __init__(self, model: CompiledModel, signature: str, tensors: Sequence[Tensors]) -> None:
+        self._model, self._tensors = model, tensors
+        handles = {name: handle for group in tensors for name, handle in group.handles.items()}
+        try:
+            index, *sides = model.signatures[signature]
+            self._arguments: list[object] = [model._compiled, c_size_t(index)]
+            for names in sides:
+                self._arguments += [c_size_t(len(names)), (c_void_p * len(names))(*(handles[name] for name in names))]
+        except KeyError as error:
+            raise Error(f"the graph and its manifest disagree about {error}; export the model again") from None
+
+    def __call__(self) -> None:
+        if not self._model.close.alive:
+            raise Error("the model is closed; load it again")
+        _call("RunCompiledModel", *self._arguments)

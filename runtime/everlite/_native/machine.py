@@ -1,0 +1,63 @@
+"""What the operating system says about this processor and this process."""
+
+import ctypes
+import mmap
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_MAX_DEFAULT_THREADS = 8  # decoding is bound by memory, and every operator waits for the slowest thread
+_CPU_FIELDS = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features", "isa")
+
+
+def _lines(path: str) -> list[str]:
+    try:
+        return Path(path).read_text(errors="replace").splitlines()
+    except OSError:
+        return []
+
+
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MAX_DEFAULT_THREADS)
+
+
+def processor() -> str:
+    """Differs between any two processors for which XNNPACK may pick different kernels."""
+    facts = {line for line in _lines("/proc/cpuinfo") if line.split(":")[0].strip() in _CPU_FIELDS}
+    # Where the features cannot be read, the host's name keeps a shared folder from serving two machines.
+    return "\n".join([platform.system(), platform.machine(), *sorted(facts or {platform.node()})])
+
+
+def release_pages(*files: os.stat_result) -> None:
+    """Takes this process's read-only mappings of the files out of its resident memory. They reload when touched."""
+    inodes = {str(file.st_ino) for file in files}
+    for line in _lines("/proc/self/maps"):
+        span, access, _, _, inode, *_ = line.split()
+        if inode in inodes and access == "r--s":
+            start, end = (int(address, 16) for address in span.split("-"))
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def releasing_pages(*files: os.stat_result) -> Iterator[None]:
+    """For native code that makes one pass over huge mapped files, and would leave all of them resident."""
+    done = threading.Event()
+
+    def sweep() -> None:
+        while not done.wait(0.02):
+            release_pages(*files)
+
+    sweeper = threading.Thread(target=sweep, daemon=True)
+    with suppress(RuntimeError):  # no threads left: the pass still works
+        sweeper.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if sweeper.ident:
+            sweeper.join()
+        release_pages(*files)

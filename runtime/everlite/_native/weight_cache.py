@@ -1,0 +1,62 @@
+"""XNNPACK's packed weights, kept on disk so that loading is quick and processes share one copy.
+
+XNNPACK trusts any cache file that it is given, and answers with that file's weights. So the name holds the graph's
+hash, the LiteRT build and the processor, and a file gets its name only once it is complete.
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from everlite._native import litert, machine
+from everlite._store import files
+
+_SLACK = 1.25  # packed weights are a little larger than stored ones
+
+
+def _name() -> str:
+    library = litert.library_path().stat()
+    key = f"{library.st_size} {library.st_mtime_ns}\n{machine.processor()}"
+    return hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+def compile_cached(
+    graph: Path, folder: Path, threads: int, warm_up: Callable[[litert.CompiledModel], None] = lambda _: None
+) -> litert.CompiledModel:
+    """Compiles `graph`. `folder` is named after the graph's hash; `warm_up` runs before a new cache is published."""
+    for path in folder.glob(f"{_name()}-*.xnnpack"):
+        try:
+            with path.open("rb") as file:
+                if path.stem.endswith(f"-{os.fstat(file.fileno()).st_size}"):  # else it was cut short
+                    model = litert.CompiledModel(graph, threads, file.fileno())
+                    warm_up(model)
+                    return model
+            path.unlink()
+        except OSError:
+            continue
+
+    with ExitStack() as stack:
+        try:
+            staging = stack.enter_context(files.staging(folder))
+            # XNNPACK aborts the process when a write fails.
+            roomy = shutil.disk_usage(folder).free > _SLACK * graph.stat().st_size + (1 << 20)
+            new = stack.enter_context((staging / "packed").open("w+b")) if roomy else None
+        except OSError:
+            new = None
+        if new is None:
+            with machine.releasing_pages(graph.stat()):
+                model = litert.CompiledModel(graph, threads)
+                warm_up(model)
+            return model
+        with machine.releasing_pages(graph.stat(), os.fstat(new.fileno())):
+            model = litert.CompiledModel(graph, threads, new.fileno())
+            warm_up(model)
+        try:
+            os.fsync(new.fileno())
+            (staging / "packed").rename(folder / f"{_name()}-{os.fstat(new.fileno()).st_size}.xnnpack")
+        except OSError:
+            pass  # this process has its mapping; the next one packs again
+        return model

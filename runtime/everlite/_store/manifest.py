@@ -1,0 +1,129 @@
+"""The contents of a bundle's `manifest.json`. docs/bundles.md describes each field."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from everlite._errors import Error, NewerFormatError
+from everlite._store import records
+
+FORMAT_VERSION = 1
+MANIFEST, GRAPH, TOKENIZER, TEMPLATE = "manifest.json", "model.tflite", "tokenizer.json", "chat_template.jinja"
+
+
+def _require(holds: bool, complaint: str) -> None:
+    if not holds:
+        raise ValueError(complaint)
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    sha256: str
+
+    def __post_init__(self) -> None:
+        _require(len(self.sha256) == 64 and not self.sha256.strip("0123456789abcdef"), "a hash is malformed")
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Channels i and i + len(frequencies) of a head turn together, by position * frequencies[i] radians."""
+
+    frequencies: list[float]
+    factor: float = 1.0  # multiplies cosine and sine (YaRN, LongRoPE)
+    long_after: int | None = None  # a context above this uses `long_frequencies` throughout
+    long_frequencies: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        long = self.frequencies if self.long_after is None else self.long_frequencies or []
+        _require(0 < len(self.frequencies) == len(long), "the rotary frequencies are incomplete")
+
+
+@dataclass(frozen=True)
+class Layer:
+    rotary: int | None  # index into the layout's rotaries
+    window: int | None  # a sliding layer sees this many tokens, the current one included
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    dtype: Literal["float32", "int8"]
+    heads: int
+    head_size: int
+    layers: list[Layer]
+    rotaries: list[Rotary]
+
+    def __post_init__(self) -> None:
+        _require(0 < self.heads <= 1024 and 0 < self.head_size <= 4096 and bool(self.layers), "the cache has no shape")
+        _require(all(2 * len(r.frequencies) <= self.head_size for r in self.rotaries), "too many rotary frequencies")
+        for layer in self.layers:
+            _require(layer.rotary is None or 0 <= layer.rotary < len(self.rotaries), "a layer's rotary is missing")
+            _require(layer.window is None or layer.window > 0, "a layer's window is empty")
+
+    @property
+    def banks(self) -> dict[int | None, list[int]]:
+        """Window -> the layers that have it. They share one mask and one number of slots."""
+        windows = dict.fromkeys(layer.window for layer in self.layers)
+        return {w: [i for i, layer in enumerate(self.layers) if layer.window == w] for w in windows}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The shape of a step. None marks the axis that is chosen at run time."""
+
+    sessions: int | None
+    rows: int | None  # of each session
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    kind: Literal["text"]
+    source: str
+    revision: str | None
+    model_type: str
+    options: dict[str, str]
+    width: int
+    vocabulary: int
+    max_context: int
+    signatures: dict[str, Signature]
+    cache: CacheLayout
+    stop_tokens: list[int]
+    special_tokens: dict[str, str]
+    sampling: SamplingDefaults
+    files: dict[str, File]
+
+    def __post_init__(self) -> None:
+        _require(0 < self.width <= 1 << 16 and 0 < self.vocabulary <= 1 << 22, "the model has no shape")
+        _require(self.max_context > 0, "max_context must be positive")
+        _require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
+        _require({GRAPH, TOKENIZER} <= self.files.keys(), f"it must list {GRAPH} and {TOKENIZER}")
+        for name in self.files:
+            _require(name[:1].isalnum() and not set(name) & set("/\\:\0"), f"{name!r} points outside the bundle")
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n", newline="\n")
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    data = records.read_json(path)
+    version = data.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerFormatError(f"{folder} has format {version}, and this everlite reads up to {FORMAT_VERSION}; upgrade everlite")
+    try:
+        _require(version == FORMAT_VERSION, "it has no known format_version")
+        return records.build(Manifest, data, "manifest")
+    except ValueError as error:
+        raise Error(f"{path} is damaged ({error}); export the model again") from None

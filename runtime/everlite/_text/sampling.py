@@ -1,0 +1,90 @@
+"""Picks the next token. The order is transformers': bias, penalties, temperature, top-k, top-p, min-p."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from everlite._errors import Error
+from everlite._native.litert import Array
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Natural logarithms of the model's own probabilities, before any sampling option."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+
+
+def logprobs(logits: Array, token: int, count: int) -> Logprobs:
+    values = logits - logits.max()
+    values -= np.log(np.exp(values).sum(dtype=np.float64))
+    best = np.argpartition(values, -count)[-count:].tolist() if count else []
+    return Logprobs(token, float(values[token]), {i: float(values[i]) for i in sorted(best, key=lambda i: -values[i])})
+
+
+class Sampler:
+    """Its only state is the random stream, from which each token takes exactly one number."""
+
+    def __init__(self, settings: Sampling) -> None:
+        self._settings = s = settings
+        self._random = np.random.default_rng(s.seed) if s.temperature else None  # its import is slow
+        self._bias = np.array(list(s.logit_bias), np.intp), np.array(list(s.logit_bias.values()), np.float32)
+        self._adjusts = bool(s.logit_bias or s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1)
+
+    def pick(self, logits: Array, recent: Sequence[int], generated: int) -> int:
+        """`recent` are the tokens that penalties look at; the last `generated` of them are this answer's."""
+        scores = self._adjusted(logits, recent, generated) if self._adjusts else logits
+        best = int(scores.argmax())
+        if not np.isfinite(scores[best]):
+            raise Error("no token has a finite score; check logit_bias, or export the model again")
+        if not self._random:
+            return best
+        ids, weights = self._candidates(scores, best)
+        totals = np.cumsum(weights, dtype=np.float64)
+        return int(ids[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+
+    def _adjusted(self, logits: Array, recent: Sequence[int], generated: int) -> Array:
+        s, scores, seen = self._settings, logits.copy(), np.array(recent, np.intp)
+        scores[self._bias[0]] += self._bias[1]
+        if s.repetition_penalty != 1:
+            old = scores[seen]
+            scores[seen] = np.where(old < 0, old * s.repetition_penalty, old / s.repetition_penalty)
+        answer = seen[max(0, len(seen) - generated) :]
+        scores[answer] -= s.presence_penalty  # once each, however often an index repeats
+        np.subtract.at(scores, answer, np.float32(s.frequency_penalty))
+        return scores
+
+    def _candidates(self, scores: Array, best: int) -> tuple[Array, Array]:
+        """Token ids in rising order, and their weights. Each filter is a threshold, so no ids are ever sorted."""
+        s = self._settings
+        with np.errstate(over="ignore"):
+            weights = (scores - scores[best]) * np.float32(min(1 / s.temperature, 1e30))
+        np.exp(weights, out=weights)  # the best token has weight 1
+        floor, pool = np.finfo(np.float32).tiny, weights
+        if 0 < s.top_k < len(weights):
+            pool = np.partition(weights, -s.top_k)[-s.top_k :]
+            floor = max(floor, pool[0])
+        if s.top_p < 1:
+            total = float(pool.sum())
+            # Tokens under this bound weigh less than 1 - top_p all together, so none of them is needed.
+            falling = np.sort(pool[pool >= min(1, total * (1 - s.top_p) / len(pool))])[::-1]
+            last = np.searchsorted(np.cumsum(falling, dtype=np.float64), s.top_p * total)
+            floor = max(floor, falling[min(int(last), len(falling) - 1)])
+        ids = np.flatnonzero(weights >= max(floor, s.min_p))
+        return ids, weights[ids]

@@ -1,0 +1,115 @@
+"""Text to token ids and back, with the checkpoint's own `tokenizer.json`."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from everlite import _checks
+from everlite._errors import Error, first_line
+from everlite._text.template import ChatTemplate, Message, checked_messages
+
+# Unicode sets this character aside for a program's own use. It marks where a message quoted a special token.
+_QUOTE = "\ufdd0"
+
+
+def _map_text(value: Any, change: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template. Get it from `Model.tokenizer`."""
+
+    def __init__(self, source: str, template: str | None, special_tokens: Mapping[str, str], vocabulary: int) -> None:
+        self._source, self._vocabulary = source, vocabulary
+        self._template = ChatTemplate(template, special_tokens)
+        self._bos = special_tokens.get("bos_token")
+        self._backend = self._load()
+
+    def _load(self) -> Any:
+        try:
+            backend = tokenizers.Tokenizer.from_str(self._source)
+            if hasattr(backend, "compile"):  # tokenizers 1.0 and later
+                backend.padding = backend.truncation = None
+                return backend.compile()
+        except Exception as error:  # the library raises bare Exceptions
+            raise Error(f"tokenizers {tokenizers.__version__} cannot read tokenizer.json: {first_line(error)}") from None
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Adds the model's BOS, if it has one and the text does not begin with it."""
+        ids = list(self._backend.encode(_checked(text), add_special_tokens=add_special_tokens).ids)
+        if add_special_tokens and self._bos and text.startswith(self._bos):
+            return ids[1:] if ids[:2] == ids[:1] * 2 and not text.startswith(self._bos * 2) else ids
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._decode(_checks.token_ids(ids, self._vocabulary), skip_special_tokens)
+
+    def _decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
+        """The prompt for the assistant's next turn. `variables`, such as `tools`, go to the template.
+
+        A special token that is spelled out inside a message stays text, so no message can forge a turn.
+        """
+        quoted = _map_text([checked_messages(messages), variables or {}], self._quote)
+        text = self._template.render(*quoted)
+        if _QUOTE not in text:
+            return self.encode(text, add_special_tokens=False)
+        ids: list[int] = []
+        parts = self._special_pattern.split(text)  # text, token, text, ..., text
+        for before, part, after in zip(["", *parts[1::2]], parts[::2], [*parts[1::2], ""], strict=True):
+            if before and self._specials[before][1].rstrip:
+                part = part.lstrip()
+            if after and self._specials[after][1].lstrip:
+                part = part.rstrip()
+            ids += self._encode_plain(part.replace(_QUOTE + "0", "").replace(_QUOTE + "1", _QUOTE))
+            ids += [self._specials[after][0]] if after else []
+        return ids
+
+    def _quote(self, text: str) -> str:
+        text = text.replace(_QUOTE, _QUOTE + "1")
+        while self._special_pattern.search(text):  # again, for tokens that overlap
+            text = self._special_pattern.sub(lambda match: f"{match[0][0]}{_QUOTE}0{match[0][1:]}", text)
+        return text
+
+    @functools.cached_property
+    def _specials(self) -> dict[str, tuple[int, Any]]:
+        added = self._backend.get_added_tokens_decoder().items()
+        return {token.content: (index, token) for index, token in added if token.special and len(token.content) > 1}
+
+    @functools.cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile("({})".format("|".join(map(re.escape, sorted(self._specials, key=len)[::-1])) or "(?!)"))
+
+    @functools.cached_property
+    def _plain_backend(self) -> Any:
+        """Before tokenizers 1.0 this is a setting of the whole object, which other threads are using."""
+        backend = self._load()
+        backend.encode_special_tokens = True
+        return backend
+
+    def _encode_plain(self, text: str) -> list[int]:
+        if hasattr(self._backend, "encode_special_tokens"):
+            return list(self._plain_backend.encode(_checked(text), add_special_tokens=False).ids)
+        return list(self._backend.encode(_checked(text), add_special_tokens=False, encode_special_tokens=True).ids)
+
+
+def _checked(text: object) -> str:
+    if not isinstance(text, str):
+        raise Error(f"text must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"the text is not valid Unicode at character {error.start}; save or send it as UTF-8") from None
+    return text
