@@ -1,10 +1,11 @@
 """The part of a step that meets the executor: angles, masks and caches come in, and new cache rows go out."""
 
+import functools
 from collections.abc import Iterator
 from typing import Literal
 
 from everlite import Error
-from everlite._store.manifest import CacheLayout, Layer, Rotary, Signature
+from everlite._store.manifest import SMALLEST_SCALE, CacheLayout, Layer, Rotary, Signature
 from everlite_export._decoder import nodes as n
 from everlite_export._tflite.graph import Graph, Tensor
 
@@ -37,28 +38,28 @@ class StepInputs:
     def __init__(self, g: Graph, layout: CacheLayout, signature: Signature) -> None:
         self.g, self.layout, self.signature = g, layout, signature
         self.sessions, self.rows = signature.sessions or _FREE_AXIS, signature.rows or _FREE_AXIS
-        count = self.sessions * self.rows
-        self.tokens = g.input("tokens", (count,), "int32", resizable=[0])
-        self.turns = [self._turn(index, count, len(r.frequencies)) for index, r in enumerate(layout.rotaries)]
-        self.masks = {
-            window: self._mask(g.input(f"mask_{index}", (count, _SLOTS + self.rows), resizable=[0, 1]))
+        self.tokens = g.input("tokens", (self.sessions * self.rows,), "int32", resizable=[0])
+        free = [0] if signature.sessions is None else [2]
+        self._masks = {
+            window: g.input(f"mask_{index}", (self.sessions, 1, self.rows, _SLOTS + self.rows), resizable=[*free, 3])
             for index, window in enumerate(layout.banks)
         }
+        self._new_rows: dict[tuple[str, int], Tensor] = {}
         self._layers: Iterator[tuple[int, Layer]] = enumerate(layout.layers)
+        # Built at first use, so that the embedding look-up is the first operator. Any before it would make LiteRT
+        # split the graph, and expand the whole cache to float32 ahead of the first layer.
+        self._turn = functools.cache(self._new_turn)
 
-    def _turn(self, index: int, count: int, half: int) -> tuple[Tensor, Tensor]:
+    def _new_turn(self, index: int) -> tuple[Tensor, Tensor]:
         """The columns of the rotation matrix, each [rows, 1, 2, half]."""
-        g = self.g
+        g, count, half = self.g, self.tokens.shape[0], len(self.layout.rotaries[index].frequencies)
         cos, sin = (g.input(f"{name}_{index}", (count, half), resizable=[0]) for name in ("cos", "sin"))
         first, second = g.concat([cos, sin], 1), g.concat([g.unary("NEG", sin), cos], 1)
         return first.reshape(-1, 1, 2, half), second.reshape(-1, 1, 2, half)
 
-    def _mask(self, mask: Tensor) -> Tensor:
-        return mask if self.signature.rows is None else self.g.expand(self.g.expand(mask, 1), 1)
-
     def rope(self, x: Tensor, rotary: Rotary, head_size: int) -> Tensor:
         g, width, half = self.g, x.shape[1], len(rotary.frequencies)
-        first, second = self.turns[self.layout.rotaries.index(rotary)]
+        first, second = self._turn(self.layout.rotaries.index(rotary))
         x = x.reshape(-1, width // head_size, 1, head_size)
         turned = g.slice(x, 3, 0, half) * first + g.slice(x, 3, half, 2 * half) * second  # [rows, heads, 2, half]
         if 2 * half < head_size:
@@ -68,42 +69,47 @@ class StepInputs:
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         g, heads, size = self.g, self.layout.heads, self.layout.head_size
         index, layer = next(self._layers)
-        k, v = k.reshape(-1, heads, size), v.reshape(-1, heads, size)
-        g.output(f"new_k_{index}", k, resizable=[0])
-        g.output(f"new_v_{index}", v, resizable=[0])
-        attend = self._many_rows if self.signature.rows is None else self._one_row
-        grouped = q.reshape(-1, heads, q.shape[1] // (heads * size), size)  # [rows, heads, group, size]
-        return attend(grouped, k, v, index, self.masks[layer.window]).reshape(-1, q.shape[1])
+        mask, width = self._masks[layer.window], q.shape[1]
+        keys, key_scales = self._joined("k", index, k)
+        values, value_scales = self._joined("v", index, v)
+        q = q.reshape(-1, heads, width // (heads * size), size)  # [rows, heads, group, size]
+        if self.signature.rows == 1:
+            # The cache dwarfs the scores, so it goes straight into the products, which XNNPACK then reads as int8.
+            scores = g.matmul(q, keys, transpose_y=True)  # [sessions, heads, group, slots + 1]
+            weights = g.softmax((scores * key_scales if key_scales else scores) + mask)
+            return g.matmul(weights * value_scales if value_scales else weights, values).reshape(-1, width)
 
-    def _cached(self, kind: str, index: int) -> tuple[Tensor, Tensor | None]:
-        """[sessions, heads, slots, size] as float32, and for int8 its scales, [sessions, heads, 1, slots]."""
-        g, layout = self.g, self.layout
-        shape, free = (self.sessions, layout.heads), [] if self.signature.sessions else [0]
-        values = g.input(f"{kind}_{index}", (*shape, _SLOTS, layout.head_size), layout.dtype, [*free, 2])
-        if layout.dtype == "float32":
-            return values, None
-        return g.to_float(values), g.input(f"{kind}_scale_{index}", (*shape, 1, _SLOTS), resizable=[*free, 3])
+        def scaled(x: Tensor, scales: Tensor | None) -> Tensor:  # here the scores dwarf the cache
+            return (x * scales.reshape(1, heads, -1, 1) if scales else x).reshape(heads, 1, -1, size)
 
-    def _many_rows(self, q: Tensor, k: Tensor, v: Tensor, index: int, mask: Tensor) -> Tensor:
-        """The scores dwarf the cache, so the cache is scaled and joined to the new rows, and the scores left alone."""
-        g, (_, heads, _, size) = self.g, q.shape
+        scores = g.matmul(q.transpose(1, 2, 0, 3), scaled(keys, key_scales), transpose_y=True)
+        weights = g.softmax(scores + mask)  # [heads, group, rows, slots + rows]
+        return g.matmul(weights, scaled(values, value_scales)).transpose(2, 0, 1, 3).reshape(-1, width)
 
-        def joined(kind: str, new: Tensor) -> Tensor:  # [heads, 1, slots + rows, size]
-            values, scales = self._cached(kind, index)
-            values = values * scales.reshape(1, heads, -1, 1) if scales else values
-            return g.concat([values, new.transpose(1, 0, 2).reshape(1, heads, -1, size)], 2).reshape(heads, 1, -1, size)
+    def _joined(self, kind: str, index: int, new: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The cache with the new rows after it, [sessions, heads, slots + rows, size], and for int8 its scales.
 
-        scores = g.matmul(q.transpose(1, 2, 0, 3), joined("k", k), transpose_y=True)  # [heads, group, rows, all]
-        return g.matmul(g.softmax(scores + mask), joined("v", v)).transpose(2, 0, 1, 3)
+        New rows are rounded as cached ones are, so a token looks the same from its own step as from later ones.
+        Joining them before the conversion to float also keeps XNNPACK from converting all layers ahead of the first.
+        """
+        g, heads, size = self.g, self.layout.heads, self.layout.head_size
+        shape, free = (self.sessions, heads), [] if self.signature.sessions else [0]
+        self._new_rows[kind, index] = new
+        cached = g.input(f"{kind}_{index}", (*shape, _SLOTS, size), self.layout.dtype, [*free, 2])
+        if self.signature.rows == 1:
+            new = new.reshape(-1, heads, 1, size)
+        else:
+            new = new.reshape(1, -1, heads, size).transpose(0, 2, 1, 3)
+        if self.layout.dtype == "float32":
+            return g.concat([cached, new], 2), None
+        scales = g.input(f"{kind}_scale_{index}", (*shape, 1, _SLOTS), resizable=[*free, 3])
+        peaks = g.reduce("REDUCE_MAX", g.unary("ABS", new)) + SMALLEST_SCALE
+        values = g.to_float(g.concat([cached, g.to_int8(new / peaks)], 2))
+        return values, g.concat([scales, peaks if self.signature.rows == 1 else peaks.reshape(1, heads, 1, -1)], 3)
 
-    def _one_row(self, q: Tensor, k: Tensor, v: Tensor, index: int, mask: Tensor) -> Tensor:
-        """The cache dwarfs the scores, so it goes straight into the products, which XNNPACK then reads as int8."""
-        g, (_, heads, _, size) = self.g, q.shape
-        k, v = k.reshape(-1, heads, 1, size), v.reshape(-1, heads, 1, size)
-        keys, scales = self._cached("k", index)
-        scores = g.matmul(q, keys, transpose_y=True)  # [sessions, heads, group, slots]
-        scores = g.concat([scores * scales if scales else scores, g.reduce("SUM", q * k)], 3)
-        weights = g.softmax(scores + mask)
-        past, own = g.slice(weights, 3, 0, -1), g.slice(weights, 3, -1)
-        values, scales = self._cached("v", index)
-        return g.matmul(past * scales if scales else past, values) + own * v
+    def finish(self) -> None:
+        """One output for each bank, [rows, keys then values, heads, size]: LiteRT takes time for every tensor."""
+        for bank, layers in enumerate(self.layout.banks.values()):
+            rows = self.g.concat([self._new_rows[kind, layer] for kind in "kv" for layer in layers], 1)
+            shape = -1, 2 * len(layers), self.layout.heads, self.layout.head_size
+            self.g.output(f"new_kv_{bank}", rows.reshape(*shape), resizable=[0])

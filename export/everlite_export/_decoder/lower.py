@@ -89,6 +89,7 @@ def lower(network: n.Network, storage: Storage, layout: CacheLayout) -> list[Gra
     for graph in graphs:
         step = StepInputs(graph, layout, SIGNATURES[graph.name])
         graph.output("hidden", _Lowering(graph, network, weights, step).run(order[:cut]), resizable=[0])
+        step.finish()
 
     graph = Graph("head")
     head = _Lowering(graph, network, weights, None)

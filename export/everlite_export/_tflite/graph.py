@@ -16,6 +16,8 @@ Array = NDArray[Any]
 DType = Literal["float32", "int32", "int8", "int4"]
 Shape = tuple[int, ...]
 
+INT8_STEP = 1 / 127  # an int8 tensor that is not a weight stands for values from -1 to 1
+
 
 @dataclass(frozen=True, eq=False)
 class Stored:
@@ -43,10 +45,7 @@ class Tensor:
     name: str = ""
     data: Array | Stored | None = None
     resizable: Sequence[int] = ()  # axes
-
-    def __post_init__(self) -> None:
-        self.index = len(self.graph.tensors)
-        self.graph.tensors.append(self)
+    view_of: "Tensor | None" = None  # for the result of a reshape
 
     def __add__(self, other: "Operand") -> "Tensor":
         return self.graph.binary("ADD", self, other)
@@ -64,9 +63,12 @@ class Tensor:
         size = math.prod(self.shape)
         result = tuple(size // -math.prod(shape) if n == -1 else n for n in shape)
         assert math.prod(result) == size, f"cannot reshape {self.shape} to {shape}"
-        if shape == (-1, *self.shape[1:]) and len(shape) == 2:
-            return self
-        return self.graph.apply("RESHAPE", [self, self.graph.integers(shape)], result)
+        source = self.view_of or self  # a chain of reshapes is one reshape, or none
+        if result == source.shape and shape[0] == -1 and len(shape) == 2:
+            return source
+        view = self.graph.apply("RESHAPE", [source, self.graph.integers(shape)], result)
+        view.view_of = source
+        return view
 
     def transpose(self, *axes: int) -> "Tensor":
         return self.graph.apply("TRANSPOSE", [self, self.graph.integers(axes)], tuple(self.shape[a] for a in axes))
@@ -79,7 +81,7 @@ Operand = Tensor | float | Array
 class Operator:
     code: str  # a name in the schema's BuiltinOperator
     inputs: Sequence[Tensor | None]
-    outputs: Sequence[Tensor]
+    output: Tensor
     options: tuple[str, dict[str, Any]] | None = None  # the schema's table, and its fields
 
 
@@ -88,7 +90,6 @@ class Graph:
     """One signature."""
 
     name: str
-    tensors: list[Tensor] = field(default_factory=list)
     operators: list[Operator] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
@@ -101,6 +102,17 @@ class Graph:
     def output(self, name: str, tensor: Tensor, resizable: Sequence[int] = ()) -> None:
         tensor.name, tensor.resizable = name, resizable
         self.outputs.append(tensor)
+
+    def pruned(self) -> tuple[list[Operator], list[Tensor]]:
+        """The operators that the outputs depend on, and the tensors that they and the signature use."""
+        needed, operators = set(self.outputs), []
+        for operator in reversed(self.operators):
+            if operator.output in needed:
+                operators.append(operator)
+                needed.update(tensor for tensor in operator.inputs if tensor)
+        operators.reverse()
+        used = [tensor for operator in operators for tensor in (*operator.inputs, operator.output) if tensor]
+        return operators, list(dict.fromkeys(self.inputs + used))
 
     def constant(self, value: Array | Stored) -> Tensor:
         key = value if isinstance(value, Stored) else (value.shape, value.dtype, value.tobytes())
@@ -123,7 +135,7 @@ class Graph:
     ) -> Tensor:
         assert inputs[0] is not None
         result = Tensor(self, shape, dtype or inputs[0].dtype)
-        self.operators.append(Operator(code, inputs, [result], options))
+        self.operators.append(Operator(code, inputs, result, options))
         return result
 
     def unary(self, code: str, x: Tensor) -> Tensor:
@@ -135,12 +147,11 @@ class Graph:
         assert x.dtype == y.dtype, f"{code} of {x.dtype} and {y.dtype}"
         return self.apply(code, [x, y], np.broadcast_shapes(x.shape, y.shape))
 
-    def to_float(self, x: Tensor) -> Tensor:
-        """An int8 input is declared with scale 1, so its values stay as they are."""
-        return self.apply("DEQUANTIZE", [x], x.shape, dtype="float32")
+    def to_int8(self, x: Tensor) -> Tensor:
+        return self.apply("QUANTIZE", [x], x.shape, dtype="int8")
 
-    def expand(self, x: Tensor, axis: int) -> Tensor:
-        return self.apply("EXPAND_DIMS", [x, self.integers(axis)], (*x.shape[:axis], 1, *x.shape[axis:]))
+    def to_float(self, x: Tensor) -> Tensor:
+        return self.apply("DEQUANTIZE", [x], x.shape, dtype="float32")
 
     def reduce(self, code: str, x: Tensor) -> Tensor:
         """Over the last axis, which stays with size 1."""

@@ -6,7 +6,7 @@ blanks for them and written last.
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from everlite_export._tflite.graph import Array, Graph, Operator, Stored, Tensor
+from everlite_export._tflite.graph import INT8_STEP, Array, Graph, Operator, Stored, Tensor
 
 _ALIGNMENT = 64
 _GREATER_CODES = 127  # stands in the old one-byte field for the codes that do not fit it
@@ -73,18 +73,18 @@ class _Flatbuffer:
         return len(self.buffers) - 1
 
     def quantization(self, weight: Stored | None) -> int:
-        """One scale for each row of a weight; for an activation, the scale 1."""
+        """One scale for each row of a weight; for an activation, one in all."""
         count = weight.shape[0] if weight else 1
-        scales = self.builder.CreateNumpyVector(np.ones(count, "<f4"))
+        scales = self.builder.CreateNumpyVector(np.full(count, INT8_STEP, "<f4"))
         if weight:
             self.scale_blanks[weight] = scales - 4  # past the vector's length
         return self.table("QuantizationParameters", scale=scales, zeroPoint=self.vector(np.zeros(count), "<i8"))
 
-    def tensor(self, tensor: Tensor) -> int:
+    def tensor(self, tensor: Tensor, index: int) -> int:
         data = tensor.data
         weight = data if isinstance(data, Stored) else None
         fields = {"shape": self.vector(tensor.shape), "type": getattr(schema.TensorType, tensor.dtype.upper())}
-        fields["name"] = self.string(tensor.name or f"t{tensor.index}")
+        fields["name"] = self.string(tensor.name or f"t{index}")
         if tensor.resizable:
             signature = [-1 if axis in tensor.resizable else n for axis, n in enumerate(tensor.shape)]
             fields["shapeSignature"] = self.vector(signature)
@@ -95,11 +95,11 @@ class _Flatbuffer:
             fields["quantization"] = self.once(("scales", weight), lambda: self.quantization(weight))
         return self.table("Tensor", **fields)
 
-    def operator(self, operator: Operator) -> int:
+    def operator(self, operator: Operator, indices: Mapping[Tensor, int]) -> int:
         fields = {
             "opcodeIndex": self.codes.setdefault(operator.code, len(self.codes)),
-            "inputs": self.vector([-1 if tensor is None else tensor.index for tensor in operator.inputs]),
-            "outputs": self.vector([tensor.index for tensor in operator.outputs]),
+            "inputs": self.vector([-1 if tensor is None else indices[tensor] for tensor in operator.inputs]),
+            "outputs": self.vector([indices[operator.output]]),
         }
         if operator.options:
             kind, options = operator.options
@@ -107,36 +107,36 @@ class _Flatbuffer:
             fields["builtinOptions"] = self.once((kind, *options.items()), lambda: self.table(kind, **options))
         return self.table("Operator", **fields)
 
-    def subgraph(self, graph: Graph) -> int:
-        return self.table(
+    def subgraph(self, graph: Graph, index: int) -> tuple[int, int]:
+        """The subgraph and its signature."""
+        operators, tensors = graph.pruned()
+        indices, name = {tensor: at for at, tensor in enumerate(tensors)}, self.string(graph.name)
+        subgraph = self.table(
             "SubGraph",
-            name=self.string(graph.name),
-            tensors=self.tables([self.tensor(tensor) for tensor in graph.tensors]),
-            operators=self.tables([self.operator(operator) for operator in graph.operators]),
-            inputs=self.vector([tensor.index for tensor in graph.inputs]),
-            outputs=self.vector([tensor.index for tensor in graph.outputs]),
+            name=name,
+            tensors=self.tables([self.tensor(tensor, at) for tensor, at in indices.items()]),
+            operators=self.tables([self.operator(operator, indices) for operator in operators]),
+            inputs=self.vector([indices[tensor] for tensor in graph.inputs]),
+            outputs=self.vector([indices[tensor] for tensor in graph.outputs]),
         )
-
-    def signature(self, index: int, graph: Graph) -> int:
         inputs, outputs = (
-            self.tables([self.table("TensorMap", name=self.string(t.name), tensorIndex=t.index) for t in side])
+            self.tables([self.table("TensorMap", name=self.string(t.name), tensorIndex=indices[t]) for t in side])
             for side in (graph.inputs, graph.outputs)
         )
-        key = self.string(graph.name)
-        return self.table("SignatureDef", inputs=inputs, outputs=outputs, signatureKey=key, subgraphIndex=index)
+        return subgraph, self.table("SignatureDef", inputs=inputs, outputs=outputs, signatureKey=name, subgraphIndex=index)
 
     def code(self, name: str) -> int:
         code = getattr(schema.BuiltinOperator, name)
         return self.table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, _GREATER_CODES))
 
     def model(self, graphs: Sequence[Graph]) -> bytearray:
-        subgraphs = self.tables([self.subgraph(graph) for graph in graphs])
+        subgraphs, signatures = zip(*(self.subgraph(graph, index) for index, graph in enumerate(graphs)), strict=True)
         root = self.table(
             "Model",
             version=3,
             description=self.string("everlite"),
-            subgraphs=subgraphs,
-            signatureDefs=self.tables([self.signature(index, graph) for index, graph in enumerate(graphs)]),
+            subgraphs=self.tables(subgraphs),
+            signatureDefs=self.tables(signatures),
             operatorCodes=self.tables([self.code(name) for name in self.codes]),
             buffers=self.tables(self.buffers),
         )
@@ -145,7 +145,7 @@ class _Flatbuffer:
 
 
 def stored_bytes(graphs: Sequence[Graph]) -> int:
-    weights = {tensor.data for graph in graphs for tensor in graph.tensors if isinstance(tensor.data, Stored)}
+    weights = {tensor.data for graph in graphs for tensor in graph.pruned()[1] if isinstance(tensor.data, Stored)}
     return sum(weight.nbytes for weight in weights)
 
 

@@ -1,17 +1,11 @@
 """The memory that holds keys and values. LiteRT reads it in place."""
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 
 from everlite._native.litert import Array, Tensors, zeros
-from everlite._store.manifest import CacheLayout
-
-
-def kv_names(pattern: str, layers: Sequence[int]) -> list[str]:
-    """The order of every stack: the keys of all layers, then their values."""
-    return [pattern.format(kind, layer) for kind in "kv" for layer in layers]
+from everlite._store.manifest import SMALLEST_SCALE, CacheLayout
 
 
 class Bank:
@@ -19,24 +13,27 @@ class Bank:
 
     def __init__(self, layout: CacheLayout, layers: list[int], lanes: int, slots: int) -> None:
         self.layers, self.slots = layers, slots
-        count, shape = 2 * len(layers), (lanes, layout.heads)
+        count, shape = 2 * len(layers), (lanes, layout.heads)  # the keys of all layers, then their values
         self.values = zeros(count, (*shape, slots, layout.head_size), layout.dtype)
         self.scales = zeros(count, (*shape, 1, slots)) if layout.dtype == "int8" else None
 
     @functools.cached_property
     def tensors(self) -> list[Tensors]:
         stacks = {"{}_{}": self.values, "{}_scale_{}": self.scales}
-        return [Tensors(kv_names(name, self.layers), stack) for name, stack in stacks.items() if stack is not None]
+        return [
+            Tensors([name.format(kind, layer) for kind in "kv" for layer in self.layers], stack)
+            for name, stack in stacks.items()
+            if stack is not None
+        ]
 
     def write(self, lane: int, slot: int, rows: Array) -> None:
         """rows: float32 [keys, or keys then values; heads; rows; head size]."""
         count, slots = len(rows), slice(slot, slot + rows.shape[2])
         if self.scales is not None:
             # Non-negative floats order as their bits do, and NumPy's integer maximum is much the faster.
-            peaks = (rows.view(np.int32) & 0x7FFFFFFF).max(axis=-1).view(np.float32)
-            scales = np.maximum(peaks, np.float32(1e-30)) / np.float32(127)
+            scales = (rows.view(np.int32) & 0x7FFFFFFF).max(axis=-1).view(np.float32) + SMALLEST_SCALE
             self.scales[:count, lane, :, 0, slots] = scales
-            rows = rows / scales[..., None]
+            rows = rows * (127 / scales)[..., None]
             np.rint(rows, out=rows)
         self.values[:count, lane, :, slots] = rows
 

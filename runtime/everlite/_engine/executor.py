@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from everlite._engine.buffers import Block, kv_names
+from everlite._engine.buffers import Block
 from everlite._engine.cache import Cache, Step
 from everlite._engine.eviction import Rule
 from everlite._engine.rotary import Angles
@@ -34,15 +34,17 @@ class _Rows:
             Tensors.zeros([f"cos_{index}", f"sin_{index}"], (count, len(rotary.frequencies)))
             for index, rotary in enumerate(layout.rotaries)
         ]
-        shape = count, layout.heads, layout.head_size
-        self.new = [Tensors.zeros(kv_names("new_{}_{}", layers), shape) for layers in layout.banks.values()]
+        self.new = [
+            Tensors.zeros([f"new_kv_{index}"], (count, 2 * len(layers), layout.heads, layout.head_size))
+            for index, layers in enumerate(layout.banks.values())
+        ]
 
 
 @dataclass(frozen=True)
 class _Binding:
     count: int  # rows of each session
     rows: _Rows
-    masks: list[Array]  # per bank: [sessions * rows, slots + rows]
+    masks: list[Array]  # per bank: [sessions, rows, slots + rows]
     call: Call
 
 
@@ -72,16 +74,16 @@ class Executor:
             for angles, tensors in zip(self.angles, rows.angles, strict=True):
                 angles.fill(tensors.stack[:, span], positions + cache.origin)
             for ring, mask in zip(cache.rings, binding.masks, strict=True):
-                ring.fill_mask(mask[span, :-count], length, step.dropped, positions)
+                ring.fill_mask(mask[cache.lane, :, :-count], length, step.dropped, positions)
                 if count > 1:  # a lone row sees itself, which the mask's zero says already
-                    ring.fill_causal(mask[span, -count:])
+                    ring.fill_causal(mask[cache.lane, :, -count:])
             wanted += range(span.stop - step.outputs, span.stop)
         binding.call()
 
         logits, outcomes = self._logits(rows.hidden.stack[0, wanted]), []
         for step in steps:
             first = step.cache.lane * count
-            new = [tensors.stack[:, first : first + count].swapaxes(1, 2) for tensors in rows.new]
+            new = [tensors.stack[0, first : first + count].transpose(1, 2, 0, 3) for tensors in rows.new]
             outcomes.append(Outcome(logits[: step.outputs], new))
             logits = logits[step.outputs :]
         return outcomes
@@ -108,12 +110,12 @@ class Executor:
         binding = self._bindings.get(block)
         if not binding or binding.count != count:
             rows = self._rows(block.lanes * count)
-            masks = [Tensors.zeros([f"mask_{i}"], (block.lanes * count, n + count)) for i, n in enumerate(block.slots)]
+            masks = [Tensors.zeros([f"mask_{i}"], (block.lanes, 1, count, n + count)) for i, n in enumerate(block.slots)]
             tensors = [rows.tokens, rows.hidden, *rows.angles, *rows.new, *masks]
             tensors += [group for bank in block.banks for group in bank.tensors]
             # A signature made for this many rows takes any number of sessions; the other takes one session.
             signature = self._signatures.get((None, count)) or self._signatures.get((1, None), "prefill")
-            binding = _Binding(count, rows, [mask.stack[0] for mask in masks], self.model.bind(signature, tensors))
+            binding = _Binding(count, rows, [mask.stack[0, :, 0] for mask in masks], self.model.bind(signature, tensors))
             self._bindings[block] = binding
         return binding
 

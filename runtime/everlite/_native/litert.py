@@ -201,13 +201,12 @@ class Call:
         handles = {name: handle for group in tensors for name, handle in group.handles.items()}
         try:
             index, *sides = model.signatures[signature]
-            self._arguments: list[object] = [model._compiled, c_size_t(index)]
-            for names in sides:
-                self._arguments += [c_size_t(len(names)), (c_void_p * len(names))(*(handles[name] for name in names))]
+            inputs, outputs = ((c_void_p * len(names))(*(handles[name] for name in names)) for names in sides)
         except KeyError as error:
             raise Error(f"the graph and its manifest disagree about {error}; export the model again") from None
+        self._arguments = c_size_t(index), c_size_t(len(inputs)), inputs, c_size_t(len(outputs)), outputs
 
     def __call__(self) -> None:
         if not self._model.close.alive:
             raise Error("the model is closed; load it again")
-        _call("RunCompiledModel", *self._arguments)
+        _call("RunCompiledModel", self._model._compiled, *self._arguments)

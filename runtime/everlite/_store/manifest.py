@@ -11,6 +11,7 @@ from everlite._store import records
 
 FORMAT_VERSION = 1
 MANIFEST, GRAPH, TOKENIZER, TEMPLATE = "manifest.json", "model.tflite", "tokenizer.json", "chat_template.jinja"
+SMALLEST_SCALE = 1e-30  # added to the largest magnitude of a row of an int8 cache, which is its scale
 
 
 def _require(holds: bool, complaint: str) -> None:
