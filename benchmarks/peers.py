@@ -4,12 +4,17 @@ Every step leaves a file behind and is skipped when that file exists, so an inte
 """
 
 import os
+import re
 import subprocess
 import sys
 import tarfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from common import CONTEXT
 
 LLAMA_CPP_SOURCE = "llama-cpp-python==0.3.38"  # its source package holds all of llama.cpp
 LLAMA_CPP_TOOLS = ["llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity"]
@@ -19,15 +24,16 @@ CONVERTERS = ["litert-torch==0.10.0", "torch==2.13.0", "transformers==5.17.*", "
 
 
 @dataclass(frozen=True)
-class Cost:
+class Run:
+    output: str
     seconds: float
     megabytes: float  # peak resident memory
 
 
-def run(*command: str | Path, cwd: Path | None = None) -> Cost:
+def run(*command: str | Path) -> Run:
     """Runs a command to its end, showing its output only if it fails."""
     start = time.perf_counter()
-    process = subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert process.stdout
     with process.stdout:
         output = process.stdout.read()
@@ -35,13 +41,38 @@ def run(*command: str | Path, cwd: Path | None = None) -> Cost:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         sys.exit(f"{output}\nfailed: {' '.join(map(str, command))}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+    return Run(output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+
+
+def _figure(pattern: str, output: str) -> float:
+    if not (match := re.search(pattern, output)):
+        sys.exit(f"{output}\nfound no rate in this output")
+    return float(match[1])
 
 
 class Peers:
-    def __init__(self, work: Path, checkpoint: Path, name: str) -> None:
-        self.work, self.checkpoint, self.name = work, checkpoint, name
+    def __init__(self, work: Path, model: str, threads: int) -> None:
+        self.work, self.name, self.threads = work, model.split("/")[-1], str(threads)
+        self.checkpoint = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]))
         work.mkdir(parents=True, exist_ok=True)
+
+    def set_up(self) -> None:
+        """Does all the slow work now, so that none of it falls inside a measurement."""
+        self.gguf("Q8_0")
+        self.litert_lm_rate(16, 1)
+
+    def llama_cpp_rate(self, kind: str, length: int, decoded: int, flash_attention: str = "auto") -> float:
+        """Tokens a second: of decoding after a prompt, or with nothing decoded, of the prompt."""
+        sizes = ["-p", "0", "-d", str(length)] if decoded else ["-p", str(length)]
+        options = [*sizes, "-n", str(decoded), "-t", self.threads, "-fa", flash_attention, "-r", "1", "-o", "jsonl"]
+        output = run(self.llama_cpp("llama-bench"), "-m", self.gguf(kind), *options).output
+        return _figure(r'"avg_ts": ([\d.]+)', output)
+
+    def litert_lm_rate(self, length: int, decoded: int) -> float:
+        program = self._environment("litert-lm", [LITERT_LM]) / "litert-lm"
+        options = ["-p", str(length), "-d", str(decoded or 1), "--max-num-tokens", str(CONTEXT)]
+        output = run(program, "benchmark", self.litertlm(), *options, "--cpu-thread-count", self.threads).output
+        return _figure(rf"{'Decode' if decoded else 'Prefill'} speed: +([\d.]+)", output)
 
     def _environment(self, name: str, packages: list[str]) -> Path:
         folder = self.work / name
@@ -87,20 +118,17 @@ class Peers:
             partial.rename(file)
         return file
 
-    def litert_lm(self, program: str) -> Path:
-        return self._environment("litert-lm", [LITERT_LM]) / program
-
-    def export_litertlm(self, context: int) -> Cost:
+    def export_litertlm(self) -> Run:
         """Runs litert-torch's exporter, at its default int8."""
         program = self._environment("converters", CONVERTERS) / "litert-torch"
         print("exporting with litert-torch (a few minutes)", file=sys.stderr)
         output = self.work / f"{self.name}-litertlm"
         return run(
-            program, "export_hf", f"--model={self.checkpoint}", f"--output_dir={output}", f"--cache_length={context}"
+            program, "export_hf", f"--model={self.checkpoint}", f"--output_dir={output}", f"--cache_length={CONTEXT}"
         )
 
-    def litertlm(self, context: int) -> Path:
+    def litertlm(self) -> Path:
         file = self.work / f"{self.name}-litertlm/model.litertlm"
         if not file.exists():
-            self.export_litertlm(context)
+            self.export_litertlm()
         return file

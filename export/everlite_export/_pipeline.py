@@ -85,4 +85,6 @@ def _try_out(bundle: Bundle) -> None:
             cache.commit(step, outcome.rows)
 
     bundle.note_checked()  # ties the packed weights to this folder, so that they are pruned if it never lands
-    weight_cache.compile_cached(bundle.folder / manifest.GRAPH, bundle.packed_folder, machine.default_threads(), run).close()
+    weight_cache.compile_cached(
+        bundle.folder / manifest.GRAPH, bundle.packed_folder, machine.default_threads(), run
+    ).close()

@@ -1,10 +1,12 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub. Only data is fetched: no code, no pickles."""
 
+import glob
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from everlite import Error
 from everlite._errors import first_line
@@ -44,9 +46,20 @@ class Source:
 
     def _download(self, names: Sequence[str]) -> Path:
         from huggingface_hub import errors, snapshot_download  # slow to import
+        from tqdm.auto import tqdm
+
+        class Progress(tqdm):  # type: ignore[type-arg]
+            """Shown on a terminal only, and only for a download that takes a while."""
+
+            def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+                options.update(disable=None, leave=False, delay=0.5)
+                super().__init__(*arguments, **options)
 
         try:
-            return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=list(names)))
+            patterns = [glob.escape(name) for name in names]
+            return Path(
+                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, tqdm_class=Progress)
+            )
         except errors.GatedRepoError:
             raise Error(f"{self.name} is gated; accept its terms on huggingface.co, then run `hf auth login`") from None
         except errors.RepositoryNotFoundError:
@@ -59,4 +72,6 @@ class Source:
                 raise Error(f"the hub answers {status} for {self.name}; check the name and your access to it") from None
             if isinstance(cause, OSError) and cause.strerror and not isinstance(cause, ConnectionError):
                 raise Error(f"cannot store the download of {self.name}: {cause.strerror}") from None
-            raise Error(f"cannot reach the hub for {self.name} ({first_line(cause)}); connect, or give a folder") from None
+            raise Error(
+                f"cannot reach the hub for {self.name} ({first_line(cause)}); connect, or give a folder"
+            ) from None

@@ -58,7 +58,9 @@ class TensorFiles:
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._entries:
-            raise Error(f"the checkpoint lacks the tensor {name}; check that its weights and config.json belong together")
+            raise Error(
+                f"the checkpoint lacks the tensor {name}; check that its weights and config.json belong together"
+            )
         return self._entries[name][1]
 
     def claim(self, name: str, shape: tuple[int, ...]) -> None:

@@ -43,7 +43,9 @@ def _sampling(generation: dict[str, Any]) -> SamplingDefaults:
     given |= {key: generation[key] for key in given if generation.get(key) is not None}
     values: dict[str, Any] = {"top_k": _checks.integer("the checkpoint's top_k", given.pop("top_k"), 0)}
     values |= {key: _checks.number(f"the checkpoint's {key}", value, *RANGES[key]) for key, value in given.items()}
-    return SamplingDefaults(**values | ({} if generation.get("do_sample") else {"temperature": 0.0}))
+    if not generation.get("do_sample"):
+        values["temperature"] = 0.0
+    return SamplingDefaults(**values)
 
 
 def read_text_settings(folder: Path, config: Config, vocabulary: int) -> TextSettings:

@@ -23,7 +23,9 @@ def _stack(parts: Sequence[Stored]) -> Stored:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, network: n.Network, weights: Callable[..., Stored], step: StepInputs | None) -> None:
+    def __init__(
+        self, graph: Graph, network: n.Network, weights: Callable[..., Stored], step: StepInputs | None
+    ) -> None:
         self.g, self.network, self.weights, self.step = graph, network, weights, step
         self.values: dict[n.Node, Tensor] = {}
 

@@ -197,4 +197,6 @@ class Graph:
 
     def lookup(self, ids: Tensor, table: Stored) -> Tensor:
         """Rows of the table, as float32. The one operator here that runs outside XNNPACK."""
-        return self.apply("EMBEDDING_LOOKUP", [ids, self.constant(table)], (*ids.shape, table.shape[1]), None, "float32")
+        return self.apply(
+            "EMBEDDING_LOOKUP", [ids, self.constant(table)], (*ids.shape, table.shape[1]), None, "float32"
+        )

@@ -123,7 +123,9 @@ class _Flatbuffer:
             self.tables([self.table("TensorMap", name=self.string(t.name), tensorIndex=indices[t]) for t in side])
             for side in (graph.inputs, graph.outputs)
         )
-        return subgraph, self.table("SignatureDef", inputs=inputs, outputs=outputs, signatureKey=name, subgraphIndex=index)
+        return subgraph, self.table(
+            "SignatureDef", inputs=inputs, outputs=outputs, signatureKey=name, subgraphIndex=index
+        )
 
     def code(self, name: str) -> int:
         code = getattr(schema.BuiltinOperator, name)

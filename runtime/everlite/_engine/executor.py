@@ -64,7 +64,8 @@ class Executor:
         """One pass through the weights, for steps of equally many rows. Commits nothing."""
         count = len(steps[0].tokens)
         binding = self._bind(self._gather([step.cache for step in steps]), count)
-        rows, wanted = binding.rows, []
+        rows = binding.rows
+        wanted: list[int] = []
         for step in steps:
             cache, length = step.cache, step.cache.progress.length
             span = slice(cache.lane * count, (cache.lane + 1) * count)
@@ -80,7 +81,7 @@ class Executor:
             wanted += range(span.stop - step.outputs, span.stop)
         binding.call()
 
-        logits, outcomes = self._logits(rows.hidden.stack[0, wanted]), []
+        logits, outcomes = self._logits(rows.hidden.stack[0].take(wanted, axis=0)), []
         for step in steps:
             first = step.cache.lane * count
             new = [tensors.stack[0, first : first + count].transpose(1, 2, 0, 3) for tensors in rows.new]
@@ -110,12 +111,16 @@ class Executor:
         binding = self._bindings.get(block)
         if not binding or binding.count != count:
             rows = self._rows(block.lanes * count)
-            masks = [Tensors.zeros([f"mask_{i}"], (block.lanes, 1, count, n + count)) for i, n in enumerate(block.slots)]
+            masks = [
+                Tensors.zeros([f"mask_{i}"], (block.lanes, 1, count, n + count)) for i, n in enumerate(block.slots)
+            ]
             tensors = [rows.tokens, rows.hidden, *rows.angles, *rows.new, *masks]
             tensors += [group for bank in block.banks for group in bank.tensors]
             # A signature made for this many rows takes any number of sessions; the other takes one session.
             signature = self._signatures.get((None, count)) or self._signatures.get((1, None), "prefill")
-            binding = _Binding(count, rows, [mask.stack[0, :, 0] for mask in masks], self.model.bind(signature, tensors))
+            binding = _Binding(
+                count, rows, [mask.stack[0, :, 0] for mask in masks], self.model.bind(signature, tensors)
+            )
             self._bindings[block] = binding
         return binding
 

@@ -164,15 +164,16 @@ class CompiledModel:
         self._settings = ctypes.create_string_buffer(settings.encode())
         severity = _LOG_INFO if log.isEnabledFor(logging.DEBUG) else _LOG_SILENT
         choices = (_EnvironmentOption * 2)(
-            (_OPTION_ACCELERATORS, 0, _ANY_INT, _CPU), (_OPTION_LOG_SEVERITY, 0, _ANY_INT, severity)
+            _EnvironmentOption(_OPTION_ACCELERATORS, 0, _ANY_INT, _CPU),
+            _EnvironmentOption(_OPTION_LOG_SEVERITY, 0, _ANY_INT, severity),
         )
         with _stderr_to_log():
             environment = self._own("Environment", "CreateEnvironment", len(choices), choices)
             model = self._own("Model", "CreateModelFromFile", environment, os.fsencode(path))
             options = self._own("Options", "CreateOptions")
             _call("SetOptionsHardwareAccelerators", options, _CPU)
-            for key in _SETTINGS_KEYS:
-                _call("AddOpaqueOptions", options, _create("CreateOpaqueOptions", key, self._settings, _keep_payload))
+            for name in _SETTINGS_KEYS:
+                _call("AddOpaqueOptions", options, _create("CreateOpaqueOptions", name, self._settings, _keep_payload))
             self._compiled = self._own("CompiledModel", "CreateCompiledModel", environment, model, options)
 
         # Signature name -> its index, and its input and output names in LiteRT's order.
@@ -182,7 +183,11 @@ class CompiledModel:
         for index in range(count.value):
             signature = _create("GetModelSignature", model, c_size_t(index))
             _call("GetSignatureKey", signature, byref(key))
-            self.signatures[(key.value or b"").decode()] = index, _names("Input", signature), _names("Output", signature)
+            self.signatures[(key.value or b"").decode()] = (
+                index,
+                _names("Input", signature),
+                _names("Output", signature),
+            )
 
     def _own(self, kind: str, function: str, *arguments: object) -> c_void_p:
         self._handles.append((kind, _create(function, *arguments)))

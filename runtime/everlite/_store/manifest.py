@@ -122,7 +122,9 @@ def read(folder: Path) -> Manifest:
     data = records.read_json(path)
     version = data.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise NewerFormatError(f"{folder} has format {version}, and this everlite reads up to {FORMAT_VERSION}; upgrade everlite")
+        raise NewerFormatError(
+            f"{folder} has format {version}, and this everlite reads up to {FORMAT_VERSION}; upgrade everlite"
+        )
     try:
         _require(version == FORMAT_VERSION, "it has no known format_version")
         return records.build(Manifest, data, "manifest")

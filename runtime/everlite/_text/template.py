@@ -76,7 +76,9 @@ def checked_messages(messages: object) -> list[Message]:
         content = message.get("content")
         if content is None and message["role"] == "assistant":
             content = ""
-        if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        if isinstance(content, list) and all(
+            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
+        ):
             content = "".join(part["text"] for part in content)
         if not isinstance(content, str):
             raise Error(f"the content of message {index} must be text, or a list of text parts")

@@ -34,12 +34,14 @@ class Tokenizer:
 
     def _load(self) -> Any:
         try:
-            backend = tokenizers.Tokenizer.from_str(self._source)
+            backend: Any = tokenizers.Tokenizer.from_str(self._source)
             if hasattr(backend, "compile"):  # tokenizers 1.0 and later
                 backend.padding = backend.truncation = None
                 return backend.compile()
         except Exception as error:  # the library raises bare Exceptions
-            raise Error(f"tokenizers {tokenizers.__version__} cannot read tokenizer.json: {first_line(error)}") from None
+            raise Error(
+                f"tokenizers {tokenizers.__version__} cannot read tokenizer.json: {first_line(error)}"
+            ) from None
         backend.no_padding()
         backend.no_truncation()
         return backend

@@ -1,0 +1,62 @@
+"""What the benchmarks share: flags, interleaving, and tables."""
+
+import platform
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from absl import flags
+
+import everlite
+
+MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "The hub id to measure.")
+WORK = flags.DEFINE_string("work", "~/.cache/everlite-benchmarks", "Where the peers and exported models are kept.")
+ROUNDS = flags.DEFINE_integer("rounds", 7, "Times that each contestant is measured.")
+THREADS = flags.DEFINE_integer("threads", 2, "Threads for every contestant.")
+
+CONTEXT, DECODED = 2048, 64
+
+Figures = dict[str, float]
+
+
+def work_folder() -> Path:
+    return Path(WORK.value).expanduser().absolute()
+
+
+def prompt(length: int, seed: int = 0) -> list[int]:
+    return list(np.random.default_rng(seed).integers(100, 20_000, length).tolist())
+
+
+def measure(model: everlite.Model, length: int, decoded: int = DECODED) -> everlite.Stats:
+    """Greedy, with no drafting. The first token counts as prefill, so one more is asked for."""
+    return model.generate(prompt(length), decoded + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats
+
+
+def interleaved(contestants: Mapping[str, Callable[[], float]]) -> Figures:
+    """Medians. The machine's speed drifts, so each round measures everyone, starting with someone else."""
+    names, samples = list(contestants), defaultdict(list)
+    for index in range(ROUNDS.value):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            samples[name].append(contestants[name]())
+        print(*(f"{name} {samples[name][-1]:.4g}" for name in names), sep=", ", file=sys.stderr)
+    return {name: statistics.median(samples[name]) for name in names}
+
+
+def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print()
+    for row in (heading, ["---"] * len(heading), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
+def print_machine() -> None:
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in info.splitlines())}
+    features = fields.get("flags", fields.get("Features", "")).split()
+    vector = [name for name in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "asimddp", "i8mm") if name in features]
+    processor = fields.get("model name", platform.machine())
+    print(f"\n{MODEL.value}, {THREADS.value} threads, {processor} ({', '.join(vector)}),", end=" ")
+    print(f"ai-edge-litert {version('ai-edge-litert')}, medians of {ROUNDS.value} interleaved rounds.")

@@ -1,0 +1,104 @@
+"""everlite against itself: the cost of evicting, of a large context, and of Python; start-up time; memory."""
+
+import functools
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+from absl import app, flags
+
+import everlite
+import everlite_export
+from common import CONTEXT, MODEL, THREADS, interleaved, measure, print_machine, print_table, prompt, work_folder
+from everlite._native import litert
+
+TOKENS = flags.DEFINE_integer("tokens", 100_000, "Length of the answer whose memory is watched; 0 skips it.")
+
+
+def eviction_cost(model: everlite.Model) -> float:
+    """The rate from one eviction to the next, against that of the last 64 tokens before the context filled."""
+    session, rates = model.session(), []
+    session.feed(prompt(CONTEXT - 65))
+    for count in (64, model.drop):
+        stats = session.generate(max_tokens=count + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats
+        assert bool(stats.evictions) == bool(rates)
+        rates.append(stats.decode_rate)
+    return rates[1] / rates[0]
+
+
+def python_share(model: everlite.Model, temperature: float, top_p: float) -> float:
+    """The part of decoding spent outside LiteRT, which only a clock around the private native call can tell."""
+    native, run = 0.0, litert.Call.__call__
+
+    def timed(call: litert.Call) -> None:
+        nonlocal native
+        start = time.perf_counter()
+        run(call)
+        native += time.perf_counter() - start
+
+    stream = model.stream(prompt(128), 129, temperature=temperature, top_p=top_p, ignore_stop_tokens=True, draft="off")
+    next(stream)
+    with mock.patch.object(litert.Call, "__call__", timed):
+        start = time.perf_counter()
+        list(stream)
+        return 1 - native / (time.perf_counter() - start)
+
+
+def command(bundle: Path, *options: str) -> subprocess.Popen[bytes]:
+    words = [sys.executable, "-m", "everlite_cli", "run", str(bundle), "What is the capital of France?", "-q"]
+    words += ["-t", str(THREADS.value), *options]
+    return subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+
+
+def first_token_seconds(bundle: Path) -> float:
+    start = time.perf_counter()
+    with command(bundle, "-n", "4") as process:
+        assert process.stdout and process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.stdout.read()
+    return seconds
+
+
+def memory(bundle: Path) -> str:
+    """Resident megabytes a tenth of the way through a long answer, at its end, and at the peak. Linux only."""
+    options = ["-n", str(TOKENS.value), "--ignore-stop-tokens", "--temp", "0.8", "--top-p", "0.95", "--seed", "0"]
+    samples = []
+    with command(bundle, *options) as process:
+        assert process.stdout
+        while process.stdout.read(256):
+            lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+            sizes = [int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(("VmHWM", "VmRSS"))]
+            samples += [sizes] if sizes else []
+    return f"{samples[len(samples) // 10][1]:.0f}, {samples[-2][1]:.0f}, {max(peak for peak, _ in samples):.0f}"
+
+
+def main(_: list[str]) -> None:
+    bundle = everlite_export.export(MODEL.value, work_folder() / f"{MODEL.value.split('/')[-1]}-int8")
+    models = {context: everlite.load(bundle, context, threads=THREADS.value) for context in (512, CONTEXT, 8192)}
+    short = interleaved(
+        {str(c): functools.partial(lambda c: measure(models[c], 64).decode_rate, c) for c in (512, 8192)}
+    )
+    shares = interleaved(
+        {
+            "greedy": functools.partial(python_share, models[CONTEXT], 0, 1),
+            "top-p": functools.partial(python_share, models[CONTEXT], 1, 0.95),
+        }
+    )
+    start = interleaved({"start": functools.partial(first_token_seconds, bundle)})["start"]
+    evicting = interleaved({"evicting": functools.partial(eviction_cost, models[CONTEXT])})["evicting"]
+    rows = [
+        ["Decode rate while evicting, against a nearly full cache", f"{evicting:.2f}x"],
+        ["Decode rate of a short chat with `-c 8192`, against `-c 512`", f"{short['8192'] / short['512']:.2f}x"],
+        ["Python's share of a decode step: greedy, top-p", f"{shares['greedy']:.1%}, {shares['top-p']:.1%}"],
+        ["From starting `everlite run` to its first token", f"{start:.2f} s"],
+    ]
+    if TOKENS.value and sys.platform == "linux":
+        rows.append([f"Resident MB over {TOKENS.value:,} tokens: early, at the end, at the peak", memory(bundle)])
+    print_table(["", "Measured"], rows)
+    print_machine()
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,3 @@
+from everlite_cli.main import main
+
+main()

@@ -1,0 +1,83 @@
+"""Answers PROMPT, or standard input, or both together; with neither, opens a chat.
+
+MODEL is a bundle, a checkpoint folder or a hub id. The last two are exported on first use.
+"""
+
+import os
+import select
+import sys
+from typing import Any
+
+from absl import flags
+
+import everlite
+from everlite_cli import chat, inputs, models, terminal
+
+USAGE = "MODEL [PROMPT] [-]"
+
+_NUMBERS = {
+    "top_p": "Sample from the likeliest tokens that make up this much probability.",
+    "min_p": "Leave out tokens less than this share as likely as the best.",
+    "repetition_penalty": "Divides the scores of tokens in the context; 1 is off.",
+    "presence_penalty": "Subtracted from the score of each token already in the answer.",
+    "frequency_penalty": "Subtracted once for each time a token is in the answer.",
+}
+_PIPE_WAIT_SECONDS = 0.2
+
+
+def define(values: flags.FlagValues) -> None:
+    here: dict[str, Any] = {"flag_values": values}
+    flags.DEFINE_integer("max_tokens", 1024, "Most tokens in an answer; -1 for no limit.", short_name="n", **here)
+    flags.DEFINE_string("system", None, "The system prompt.", **here)
+    flags.DEFINE_bool("raw", False, "Continue the text as it is, with no chat template.", **here)
+    flags.DEFINE_float("temp", None, "Temperature; 0 is greedy. Sampling defaults come from the checkpoint.", **here)
+    flags.DEFINE_alias("temperature", "temp", **here)
+    values["temperature"].help = "The same as --temp."
+    flags.DEFINE_integer("top_k", None, "Sample from this many of the likeliest tokens; 0 is all.", **here)
+    for name, text in _NUMBERS.items():
+        flags.DEFINE_float(name, None, text, **here)
+    flags.DEFINE_integer("seed", None, "Makes sampling repeatable.", **here)
+    flags.DEFINE_multi_string("stop", None, "End the answer before this text. May be given several times.", **here)
+    flags.DEFINE_bool("ignore_stop_tokens", False, "Write on past the model's own end of text.", **here)
+    flags.DEFINE_bool("quiet", False, "Print no statistics.", short_name="q", **here)
+    models.define_loading(values)
+
+
+def _waiting_text() -> str:
+    """Beside a PROMPT, a pipe that stays silent is taken for one that a parent process left open, and passed over."""
+    if not sys.stdin or sys.stdin.isatty():
+        return ""
+    if os.name == "posix" and not select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
+        print(
+            "everlite: standard input is silent, so it is not read; add the argument - to wait for it", file=sys.stderr
+        )
+        return ""
+    return inputs.read_text("-")
+
+
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
+    name, *words = arguments
+    if len(prompts := [word for word in words if word != "-"]) > 1:
+        raise everlite.Error("there is more than one prompt; put a prompt that has spaces in quotes")
+    bundle = models.resolve(name)
+    raw = values.raw or not everlite.describe_bundle(bundle).chat
+    if raw and values.system is not None:
+        raise everlite.Error("--system needs a chat template, which --raw and base models do without")
+    options: Any = {key: values[key].value for key in [*_NUMBERS, "top_k", "seed", "stop", "ignore_stop_tokens"]}
+    limit = None if values.max_tokens == -1 else values.max_tokens
+
+    def answer(session: everlite.Session, text: str) -> None:
+        first = values.system is not None and not session.messages
+        messages = [{"role": "system", "content": values.system}] * first + [{"role": "user", "content": text}]
+        stream = session.stream(text if raw else messages, limit, temperature=values.temp, **options)
+        terminal.show_answer(stream, values.quiet)
+
+    with models.load(str(bundle), values) as model:
+        if not words and sys.stdin and sys.stdin.isatty():
+            chat.converse(model.session, answer)
+            return
+        piped = inputs.read_text("-") if "-" in words or not prompts else _waiting_text()
+        text = "\n\n".join(part for part in (piped if raw else piped.rstrip("\n"), *prompts) if part)
+        if not text.strip():
+            raise everlite.Error("the prompt is empty; give one as an argument or on standard input")
+        answer(model.session(), text)

@@ -1,0 +1,36 @@
+"""Shows an answer as it is written."""
+
+import re
+import sys
+
+import everlite
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
+
+
+def show_answer(stream: everlite.Stream, quiet: bool) -> None:
+    """The text goes to standard output, and the statistics to standard error."""
+    on_terminal, open_line = sys.stdout.isatty(), False
+    try:
+        with stream:
+            for chunk in stream:
+                if chunk.text:
+                    open_line = not chunk.text.endswith("\n")
+                    print(_CONTROLS.sub("", chunk.text) if on_terminal else chunk.text, end="", flush=True)
+    finally:
+        if open_line:
+            print(flush=True)
+    if chunk.stats and not quiet:
+        print(_summary(chunk.stats, cut_short=chunk.finish_reason == "length"), file=sys.stderr)
+
+
+def _summary(stats: everlite.Stats, cut_short: bool) -> str:
+    parts = [
+        f"read {stats.prompt_tokens - stats.cached_tokens} tokens at {stats.prefill_rate:.0f}/s",
+        f"wrote {stats.generated_tokens} at {stats.decode_rate:.0f}/s",
+    ]
+    if stats.evictions:
+        parts.append(f"{stats.evictions} eviction{'s' * (stats.evictions > 1)}")
+    if cut_short:
+        parts.append("stopped at the limit of -n")
+    return f"[{', '.join(parts)}]"

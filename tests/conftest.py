@@ -1,0 +1,68 @@
+import functools
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+import everlite
+import everlite_export
+import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _home(tmp_path_factory):
+    os.environ["EVERLITE_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty EVERLITE_HOME for this test alone."""
+    monkeypatch.setenv("EVERLITE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def make(tmp_path_factory, _home):
+    """Exports a tiny model, once for each set of arguments. Tests must not change the files."""
+
+    @functools.cache
+    def build(key):
+        weights, cache, options = json.loads(key)
+        folder = tmp_path_factory.mktemp("model")
+        checkpoint = tiny.write_checkpoint(folder / "checkpoint", **options)
+        bundle = everlite_export.export(checkpoint, folder / "bundle", weights, cache)
+        return SimpleNamespace(checkpoint=checkpoint, bundle=bundle)
+
+    return lambda weights="float32", cache=None, **options: build(json.dumps([weights, cache, options], sort_keys=True))
+
+
+@pytest.fixture(scope="session")
+def bundle(make):
+    return make().bundle
+
+
+@pytest.fixture(scope="session")
+def model(bundle):
+    with everlite.load(bundle, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def smollm2(_home):
+    """Exports the real model, given the options. For tests marked `oracle`."""
+    return functools.partial(everlite_export.export, SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("EVERLITE_DATA"):
+        pytest.skip("EVERLITE_DATA does not name the folder of public data (see docs/performance.md)")
+    return Path(os.environ["EVERLITE_DATA"])

@@ -1,0 +1,156 @@
+"""Against transformers, the oracle. Run with `pytest -m oracle`."""
+
+import json
+
+import numpy as np
+import pytest
+
+import everlite
+import tiny
+from commands import everlite as command
+from conftest import SMOLLM2
+from everlite._text.sampling import Sampler, Sampling
+from reference import kl
+
+pytestmark = pytest.mark.oracle
+
+CHAT = [*tiny.user(" Héllo 🙂 "), {"role": "assistant", "content": "Hi."}, *tiny.user('Say "x" <b>\n')]
+FANCY_TEMPLATE = """{{- bos_token }}
+{% if tools %}
+    {{ tools | tojson }} {{ tools[0] | tojson(indent=2) }}
+{% endif %}
+{% for m in messages %}
+    {% if m.role == "system" %}{% continue %}{% endif %}
+    <|im_start|>{{ m.role }} {{ strftime_now("%Y")[:2] }}
+    {% generation %}{{ m.content | trim }}{{ eos_token }}{% endgeneration %}
+{% endfor %}
+{% if add_generation_prompt and not thinking is defined %}<|im_start|>{% endif %}
+"""
+
+
+def their_logits(checkpoint, ids):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def their_tokenizer(checkpoint):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(checkpoint)
+
+
+def prefill_then_decode(bundle, ids, **options):
+    session = everlite.load(bundle, **options).session()
+    return np.concatenate([session.logits(ids[:-20]), *(session.logits([token]) for token in ids[-20:])])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": "bfloat16", "shards": 2, "rope_theta": 500.0, "num_key_value_heads": 4},
+        {
+            "dtype": "float16",
+            "rope_parameters": {"rope_type": "default", "rope_theta": 300.0},
+            "hidden_act": "gelu_new",
+        },
+        {"head_dim": 24, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
+    ],
+)
+def test_tiny_llamas(make, options):
+    made, ids = make(**options), tiny.tokens(300)
+    np.testing.assert_allclose(
+        prefill_then_decode(made.bundle, ids), their_logits(made.checkpoint, ids), atol=2e-3, rtol=0
+    )
+
+
+def test_one_layer_with_eviction_equals_transformers_on_the_kept_tokens(make):
+    made, ids = make(num_hidden_layers=1), tiny.tokens(1000)
+    session = everlite.load(made.bundle, 32, 4, 3).session()
+    for start in range(0, 1000, 125):
+        logits = session.logits(ids[start : start + 125])[-1]
+        kept = ids[:4] + ids[4 + 3 * session.evictions : start + 125]
+        np.testing.assert_allclose(logits, their_logits(made.checkpoint, kept)[-1], atol=2e-3, rtol=0)
+    assert session.evictions > 300
+
+
+def test_templates_render_as_in_transformers(make):
+    made = make(template=FANCY_TEMPLATE)
+    ours, theirs = everlite.load(made.bundle).tokenizer, their_tokenizer(made.checkpoint)
+    tools = [{"type": "function", "function": {"name": "météo", "description": "<a> & 'b'", "parameters": {}}}]
+    for variables in ({}, {"tools": tools, "thinking": False}):
+        expected = theirs.apply_chat_template(CHAT, add_generation_prompt=True, **variables)["input_ids"]
+        assert ours.encode_chat(CHAT, variables) == expected
+    assert ours.encode("plain text") == theirs.encode("plain text")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sampling_filters_keep_what_transformers_keeps(seed):
+    import torch
+    import transformers as t
+
+    random = np.random.default_rng(seed)
+    logits, seen = random.normal(0, 3, 500).astype(np.float32), random.integers(500, size=80)
+    s = Sampling(
+        random.uniform(0.3, 2), int(random.choice([20, 500])), random.uniform(0.3, 1), random.choice([0, 0.05]), 1.3
+    )
+    steps = t.LogitsProcessorList(
+        [
+            t.RepetitionPenaltyLogitsProcessor(s.repetition_penalty),
+            t.TemperatureLogitsWarper(s.temperature),
+            t.TopKLogitsWarper(s.top_k),
+            t.TopPLogitsWarper(s.top_p),
+            t.MinPLogitsWarper(s.min_p),
+        ]
+    )
+    expected = steps(torch.tensor(seen[None]), torch.tensor(logits[None])).softmax(-1)[0].numpy()
+    sampler = Sampler(s)
+    scores = sampler._adjusted(logits, seen, 0)
+    ids, weights = sampler._candidates(scores, scores.argmax())
+    assert ids.tolist() == np.flatnonzero(expected).tolist()
+    np.testing.assert_allclose(weights / weights.sum(), expected[ids], rtol=1e-4)
+
+
+def test_smollm2_logits_and_prompts(smollm2):
+    theirs, bundle = their_tokenizer(SMOLLM2), smollm2(weights="float32")
+    ours = everlite.load(bundle).tokenizer
+    for chat in (CHAT, [{"role": "system", "content": "Be terse."}, *CHAT]):
+        assert ours.encode_chat(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    text = " ".join(f"Item {n}: the café sold {n * n} cups of tea, naïvely." for n in range(16))
+    assert ours.encode(text) == theirs.encode(text)
+    ids = ours.encode_chat(tiny.user(text))
+    assert len(ids) > 300
+    np.testing.assert_allclose(prefill_then_decode(bundle, ids), their_logits(SMOLLM2, ids), atol=2e-3, rtol=0)
+
+
+def test_the_readme_command():
+    assert "Paris" in command("run", SMOLLM2, "What is the capital of France?", "-n", 20).stdout
+
+
+def test_smollm2_perplexity_over_a_long_stream(smollm2, data):
+    bundle, novel = smollm2(weights="float32"), data / "text/time-machine.txt"
+    flags = ["--stream", "-n", 12288, "-c", 512, "--keep", 4, "--drop", 32, "--json"]
+    assert json.loads(command("eval", bundle, novel, *flags).stdout)["perplexity"] == pytest.approx(26.65, abs=0.005)
+
+    from everlite_cli import scoring
+
+    model, scores = everlite.load(bundle, 512, 4, 32), scoring.Scores()
+    far = model.session()
+    far._cache.origin, model.session = 4_000_000_000, lambda: far
+    scoring.score(scores, [model], model.tokenizer.encode(novel.read_text())[:12288], 0, lambda _: None)
+    assert scores.summary()["perplexity"] == pytest.approx(26.65, abs=0.005)
+
+
+def test_smollm2_int8_cache_adds_little_even_after_a_thousand_evictions(smollm2, data):
+    exact, small = (everlite.load(smollm2(weights="float32", cache=c), 256, 4, 4) for c in ("float32", "int8"))
+    ids = exact.tokenizer.encode((data / "text/time-machine.txt").read_text())[: 256 + 4000 + 512]
+    sessions = exact.session(), small.session()
+    assert 0 < kl(*(session.logits(ids[:256]) for session in sessions)) < 0.001
+    for session in sessions:
+        session.feed(ids[256:-512])
+        assert session.evictions == 1000
+    assert 0 < kl(*(session.logits(ids[-512:]) for session in sessions)) < 0.001

@@ -1,0 +1,124 @@
+"""Tiny random checkpoints in Hugging Face's layout, written without PyTorch."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+SPECIALS = ["<s>", "<|im_start|>", "<|im_end|>"]
+BOS, IM_START, IM_END = 256, 257, 258
+VOCABULARY = 264  # wider than the tokenizer, as real models often are
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+    "bos_token_id": BOS,
+    "eos_token_id": IM_END,
+    "pad_token_id": None,
+}
+
+
+def tokenizer_json():
+    """Token i is byte i, so most characters outside ASCII take several tokens."""
+    plain = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = iter(range(256, 512))
+    vocabulary = {chr(byte if byte in plain else next(others)): byte for byte in range(256)}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    bos, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": 256 + i, "content": token, **flags} for i, token in enumerate(SPECIALS)],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [bos, text],
+            "pair": [bos, text, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [BOS], "tokens": ["<s>"]}},
+        },
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+    }
+
+
+def shapes(config):
+    width, inner, kind = config["hidden_size"], config["intermediate_size"], config["model_type"]
+    head = config.get("head_dim") or width // config["num_attention_heads"]
+    q, k = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    attention = {"qkv_proj": q + 2 * k} if kind == "phi3" else {"q_proj": q, "k_proj": k, "v_proj": k}
+    mlp = {"gate_up_proj": 2 * inner} if kind == "phi3" else {"gate_proj": inner, "up_proj": inner}
+    matrices = {f"self_attn.{name}": (rows, width) for name, rows in attention.items()}
+    matrices |= {f"mlp.{name}": (rows, width) for name, rows in mlp.items()}
+    matrices |= {"self_attn.o_proj": (width, q), "mlp.down_proj": (width, inner)}
+    layer = {f"{name}.weight": shape for name, shape in matrices.items()}
+    for name, shape in matrices.items():
+        qwen2_bias = kind == "qwen2" and name.removeprefix("self_attn.") in attention
+        if qwen2_bias or config.get("mlp_bias" if name.startswith("mlp") else "attention_bias"):
+            layer[f"{name}.bias"] = shape[:1]
+    norms = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if kind == "gemma3_text" else [])]
+    layer |= {f"{name}_layernorm.weight": (width,) for name in norms}
+    if kind in ("qwen3", "gemma3_text"):
+        layer |= {f"self_attn.{name}_norm.weight": (head,) for name in "qk"}
+    result = {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
+    result |= {f"model.layers.{i}.{name}": s for i in range(config["num_hidden_layers"]) for name, s in layer.items()}
+    return result | ({} if config["tie_word_embeddings"] else {"lm_head.weight": (config["vocab_size"], width)})
+
+
+def random_weights(config, seed=0):
+    """Scaled so that attention is sharp and the output varied: a wrong position or mask then shows."""
+    random, weights = np.random.default_rng(seed), {}
+    for name, shape in shapes(config).items():
+        values = random.standard_normal(shape, np.float32)
+        if "norm" in name:
+            weights[name] = values * 0.25 + (config["model_type"] != "gemma3_text")
+        else:
+            weights[name] = values * (0.3 if len(shape) == 1 else 1.5 * shape[1] ** -0.5)
+    return weights
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value))
+
+
+def write_checkpoint(folder, seed=0, dtype="float32", shards=1, edit=None, template=TEMPLATE, **options):
+    """`edit` may change the dictionary of weights before it is saved. `options` go into config.json."""
+    folder.mkdir(parents=True)
+    config = CONFIG | options
+    dtype = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
+    weights = {name: values.astype(dtype) for name, values in random_weights(config, seed).items()}
+    if edit:
+        edit(weights)
+    names = (
+        [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)] if shards > 1 else ["model.safetensors"]
+    )
+    places = {name: names[i % shards] for i, name in enumerate(weights)}
+    for file in names:
+        save_file({n: weights[n] for n in weights if places[n] == file}, folder / file, {"format": "pt"})
+    if shards > 1:
+        write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
+    write_json(folder / "config.json", config)
+    write_json(folder / "tokenizer.json", tokenizer_json())
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "<|im_end|>"}
+    write_json(folder / "tokenizer_config.json", settings | {"chat_template": template})
+    return folder
+
+
+def tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(256, size=count).tolist()
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
