@@ -32,8 +32,13 @@ def prompt(length: int, seed: int = 0) -> list[int]:
 
 
 def measure(model: everlite.Model, length: int, decoded: int = DECODED) -> everlite.Stats:
-    """Greedy, with no drafting. The first token counts as prefill, so one more is asked for."""
-    return model.generate(prompt(length), decoded + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats
+    """Greedy, with no drafting. The first token counts as prefill, so one more is asked for.
+
+    A session of its own reuses no earlier request's prefix.
+    """
+    return (
+        model.session().generate(prompt(length), decoded + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats
+    )
 
 
 def interleaved(contestants: Mapping[str, Callable[[], float]]) -> Figures:

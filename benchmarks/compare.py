@@ -45,7 +45,7 @@ def compare_speed(peers: Peers) -> None:
 
 
 def compare_exports(peers: Peers) -> None:
-    command = [sys.executable, "-m", "everlite_cli", "export", peers.checkpoint, "-o", work_folder() / "timed"]
+    command = [sys.executable, "-m", "everlite_cli", "export", str(peers.checkpoint), f"-o={work_folder()}/timed"]
     before, theirs, *after = run(*command), peers.export_litertlm(), run(*command), run(*command)
     us = sorted([before, *after], key=lambda cost: cost.seconds)[1]
     rows = [

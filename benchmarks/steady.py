@@ -19,7 +19,8 @@ TOKENS = flags.DEFINE_integer("tokens", 100_000, "Length of the answer whose mem
 
 def eviction_cost(model: everlite.Model) -> float:
     """The rate from one eviction to the next, against that of the last 64 tokens before the context filled."""
-    session, rates = model.session(), []
+    rates: list[float] = []
+    session = model.session()
     session.feed(prompt(CONTEXT - 65))
     for count in (64, model.drop):
         stats = session.generate(max_tokens=count + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import everlite
 import tiny
-from everlite._engine.scheduler import CHUNK
+from everlite._engine.policy import CHUNK
 from everlite._native import litert
 from reference import Reference, kl
 

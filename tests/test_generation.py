@@ -121,7 +121,7 @@ def test_bos_is_added_once(model):
         ([-1], {}, "token id -1 is out of range"),
         ([2**70], {}, "token ids must be"),
         ([1.5], {}, "token ids must be"),
-        ([[1, 2]], {}, "token ids must be"),
+        ([[1, 2], [[3]]], {}, "token ids must be"),
         (None, {}, "token ids must be"),
         (b"bytes", {}, "token ids must be"),
         ("\ud800", {}, "not valid Unicode"),

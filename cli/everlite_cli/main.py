@@ -48,7 +48,8 @@ def _parse(name: str, values: flags.FlagValues, argv: list[str]) -> list[str]:
         _fail(f"{error}. {hint}")
 
 
-def _set_up_messages(verbose: bool) -> None:
+def _set_up_streams(verbose: bool) -> None:
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # it is None if it was closed
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe gets UTF-8; a terminal gets what it can show
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
@@ -90,7 +91,7 @@ def _dispatch(argv: list[str]) -> None:
         return
     if not usage.accepts(command.USAGE, len(arguments)):
         _fail(f"usage: everlite {name} {command.USAGE} [flags]. Put an argument that has spaces in quotes")
-    _set_up_messages(values.verbose)
+    _set_up_streams(values.verbose)
     try:
         command.run(values, arguments)
         sys.stdout.flush()

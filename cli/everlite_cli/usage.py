@@ -18,6 +18,13 @@ def with_underscores(argv: list[str]) -> Iterator[str]:
             yield from argv[index:]
             return
         name, equals, value = word[2:].partition("=")
+        if name == "calibrate" and value.lower() not in (
+            "",
+            "true",
+            "false",
+        ):  # absl has no flag with an optional value
+            yield from ("--calibrate", value)
+            continue
         is_flag = word.startswith("--") and name[:1].isalpha() and name.replace("-", "_").isidentifier()
         yield f"--{name.replace('-', '_')}{equals}{value}" if is_flag else word
 

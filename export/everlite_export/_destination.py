@@ -24,11 +24,15 @@ def fingerprint(path: Path) -> str:
     return hashlib.sha256(os.fsencode(path.resolve()) + repr(stamps).encode()).hexdigest()[:8]
 
 
+def short_name(source: Source) -> str:
+    """A name that is safe in a path, and that differs between sources and between versions of a folder."""
+    local = source.folder and not source.on_hub and fingerprint(source.folder)
+    stamp = local or hashlib.sha256(source.name.encode()).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9.-]+', '-', source.name).strip('.-')[:48] or 'model'}-{stamp}"
+
+
 def in_home(source: Source, variant: str) -> Path:
-    name = source.name
-    if source.folder and not source.on_hub:
-        name = f"local/{re.sub(r'[^A-Za-z0-9.-]+', '-', name).strip('.-')[:60] or 'model'}-{fingerprint(source.folder)}"
-    folder = home.model_folder(f"{name}:{variant}")
+    folder = home.model_folder(f"{source.name if source.on_hub else 'local/' + short_name(source)}:{variant}")
     assert folder
     return folder
 

@@ -11,13 +11,23 @@ from everlite_export._checkpoint.source import Source
 from everlite_export._options import Options
 
 
-def export(source: PathLike, output: PathLike | None = None, weights: str = "int8", cache: str | None = None) -> Path:
+def export(
+    source: PathLike,
+    output: PathLike | None = None,
+    weights: str = "int8",
+    cache: str | None = None,
+    calibrate: bool | PathLike | None = None,
+    lora: PathLike | None = None,
+) -> Path:
     """Turns a checkpoint, given as a hub id or a folder, into a bundle, and returns the bundle's folder.
 
-    `weights` is "float32" or "int8". `cache` is "float32" or "int8"; left out, it is int8 unless the weights are
-    float32. With no `output` the bundle goes into EVERLITE_HOME, and one that is already there is used as it is.
+    output: with none, the bundle goes into EVERLITE_HOME, and one that is already there is used as it is.
+    weights: "float32", "int8" or "int4".
+    cache: "float32" or "int8". Left out, it is int8 unless the weights are float32.
+    calibrate: True for text that the model writes, or a text file, or False. Left out, it is True for int4 alone.
+    lora: a PEFT adapter to merge in, as a hub id or a folder.
     """
-    options, checkpoint = Options.checked(weights, cache), Source.find(source)
+    options, checkpoint = Options.checked(weights, cache, calibrate, lora), Source.find(source)
     if output is None:
         with file_errors(f"read {source}"):
             folder = _destination.in_home(checkpoint, options.variant)

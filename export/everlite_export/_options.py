@@ -1,11 +1,18 @@
 """The choices of an export."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from everlite import Error
+from everlite._errors import file_errors
+from everlite._store import files
+from everlite._store.bundle import PathLike
+from everlite_export._checkpoint.source import Source
+from everlite_export._destination import fingerprint, short_name
 
-WEIGHTS, CACHES = ("float32", "int8"), ("float32", "int8")
+WEIGHTS, CACHES = ("float32", "int8", "int4"), ("float32", "int8")
 
 
 def _one_of(name: str, value: object, choices: tuple[str, ...]) -> Any:
@@ -18,19 +25,52 @@ def _default_cache(weights: str) -> str:
     return "float32" if weights == "float32" else "int8"
 
 
+def _calibration(calibrate: object, weights: str) -> bool | Path:
+    if calibrate is not None and not isinstance(calibrate, bool | str | os.PathLike):
+        raise Error(f"calibrate must be True, False or the path of a text file, not {calibrate!r:.40}")
+    if weights == "float32" and calibrate:
+        raise Error("float32 weights are not rounded, so there is nothing to calibrate")
+    if calibrate is None or isinstance(calibrate, bool):
+        return weights == "int4" if calibrate is None else calibrate
+    if not os.path.isfile(calibrate):  # noqa: PTH113 (pathlib's raises on a name that is too long)
+        raise Error(f"the calibration text {str(calibrate)!r:.80} is not a file")
+    return Path(calibrate)
+
+
 @dataclass(frozen=True)
 class Options:
-    weights: Literal["float32", "int8"]
+    weights: Literal["float32", "int8", "int4"]
     cache: Literal["float32", "int8"]
+    calibrate: bool | Path = False  # True: on text that the model writes
+    lora: Source | None = None
 
     @classmethod
-    def checked(cls, weights: str, cache: str | None) -> "Options":
-        return cls(_one_of("weights", weights, WEIGHTS), _one_of("cache", cache or _default_cache(weights), CACHES))
+    def checked(cls, weights: str, cache: str | None, calibrate: object, lora: PathLike | None) -> "Options":
+        return cls(
+            _one_of("weights", weights, WEIGHTS),
+            _one_of("cache", _default_cache(weights) if cache is None else cache, CACHES),
+            _calibration(calibrate, weights),
+            None if lora is None else Source.find(lora),
+        )
 
     @property
     def variant(self) -> str:
-        """Tells this export from the same checkpoint's others in EVERLITE_HOME."""
-        return self.weights + ("" if self.cache == _default_cache(self.weights) else f"+{self.cache}-cache")
+        """Tells this export from the same checkpoint's others in EVERLITE_HOME. Defaults go unsaid."""
+        parts: list[str] = [self.weights]
+        if self.cache != _default_cache(self.weights):
+            parts.append(f"{self.cache}-cache")
+        if isinstance(self.calibrate, Path):
+            parts.append(f"calibrated-{fingerprint(self.calibrate)}")
+        elif self.calibrate != (self.weights == "int4"):
+            parts.append("calibrated" if self.calibrate else "uncalibrated")
+        if self.lora:
+            parts.append(f"lora-{short_name(self.lora)}")
+        return "+".join(parts)
 
     def recorded(self) -> dict[str, str]:
-        return {"weights": self.weights, "cache": self.cache}
+        """For the manifest, which names no path of this machine."""
+        result = {"weights": self.weights, "cache": self.cache, "calibrate": "self" if self.calibrate else "no"}
+        if isinstance(self.calibrate, Path):
+            with file_errors(f"read {self.calibrate}"):
+                result["calibrate"] = f"text with sha256 {files.sha256(self.calibrate)[:16]}"
+        return result | ({"lora": self.lora.name} if self.lora else {})

@@ -1,11 +1,13 @@
 """The stages of an export: describe the network, rewrite its weights, lower it, write it, and try it."""
 
+import functools
 import shutil
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
+import everlite
 from everlite import Error
 from everlite._engine.eviction import Rule
 from everlite._engine.executor import Executor
@@ -13,20 +15,27 @@ from everlite._native import litert, machine, weight_cache
 from everlite._store import files, manifest
 from everlite._store.bundle import Bundle
 from everlite._store.records import read_json
+from everlite_export._calibration import text as calibration_text
+from everlite_export._calibration.calibrate import calibrate
 from everlite_export._checkpoint import text
 from everlite_export._checkpoint.config import Config
+from everlite_export._checkpoint.lora import MergedFiles
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles
 from everlite_export._decoder.attention import cache_layout
 from everlite_export._decoder.builder import Decoder
-from everlite_export._decoder.lower import SIGNATURES, lower
+from everlite_export._decoder.lower import SIGNATURES, Storage, lower
+from everlite_export._decoder.nodes import Network
 from everlite_export._families import FAMILIES
 from everlite_export._options import Options
 from everlite_export._tflite import writer
-from everlite_export._weights import fold, quantize
+from everlite_export._tflite.graph import DType, Stored
+from everlite_export._weights import basis, fold, quantize
+from everlite_export._weights.matrix import Matrix
 
 
 def write_bundle(source: Source, options: Options, folder: Path) -> None:
+    """`folder` is empty, and the folder above it is scratch space."""
     checkpoint = source.fetch(["config.json", *text.FILES])
     if not (checkpoint / "config.json").is_file():
         raise Error(f"{source.name} has no config.json, so it is not a Hugging Face checkpoint")
@@ -34,14 +43,47 @@ def write_bundle(source: Source, options: Options, folder: Path) -> None:
     model_type = config.choice("model_type", FAMILIES)
     if config.get("quantization_config") or config.get("quantization"):
         raise Error(f"{source.name} is already quantised (quantization_config); export the original weights")
-    network = FAMILIES[model_type](Decoder(lambda: TensorFiles.of(source)), config)
+
+    def open_files() -> TensorFiles:
+        return MergedFiles(TensorFiles.of(source), options.lora) if options.lora else TensorFiles.of(source)
+
+    network = FAMILIES[model_type](Decoder(open_files), config)
     settings = text.read_text_settings(checkpoint, config, network.logits.width)
+    write = functools.partial(_write, source, model_type, network, settings)
+    ids = None
+    if isinstance(options.calibrate, Path):
+        ids = calibration_text.read_from(options.calibrate, settings.tokenizer, network.max_context)
 
     fold.fold_scales(network)
-    storage = {matrix: quantize.to_nearest(matrix, options.weights) for matrix in quantize.matrices(network)}
+    if options.weights != "float32":
+        basis.change_basis(network)
+    if options.calibrate is True:  # a plain int8 export writes the text
+        (writer_folder := folder.with_name("writer")).mkdir()
+        write(Options("int8", "int8"), _rounded(network, "int8"), writer_folder)
+        with everlite.load(writer_folder, keep=0) as model:
+            ids = calibration_text.written_by(model)
+        shutil.rmtree(writer_folder)
+    storage = _rounded(network, options.weights)
+    if ids is not None:
+        storage |= calibrate(network, {matrix: stored.dtype for matrix, stored in storage.items()}, ids, folder.parent)
+    write(options, storage, folder)
+
+
+def _rounded(network: Network, weights: DType) -> dict[Matrix, Stored]:
+    return {m: quantize.to_nearest(m, dtype) for m, dtype in quantize.choose_types(network, weights).items()}
+
+
+def _write(
+    source: Source,
+    model_type: str,
+    network: Network,
+    settings: text.TextSettings,
+    options: Options,
+    storage: Storage,
+    folder: Path,
+) -> None:
     layout = cache_layout(network, options.cache)
     graphs = lower(network, storage, layout)
-
     size, free = writer.stored_bytes(graphs), shutil.disk_usage(folder).free
     if size > free:
         raise Error(f"the disk is full: the bundle needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")

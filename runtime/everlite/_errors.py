@@ -1,5 +1,7 @@
 """What everlite raises and warns."""
 
+import inspect
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,12 +14,24 @@ class ContextFullError(Error):
     """The context is full, and the model was loaded with `on_full="error"`."""
 
 
+class QueueFullError(Error):
+    """Too many requests are waiting for their turn."""
+
+
 class NewerFormatError(Error):
     """A file was written by a later release. It is not damaged, so it must not be replaced."""
 
 
 class ContextWarning(UserWarning):
     """Part of a prompt does not fit the context and will be forgotten."""
+
+
+def warn(message: str) -> None:
+    """A ContextWarning that points at the caller's own line."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("everlite."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ContextWarning, stacklevel=level)
 
 
 def first_line(error: BaseException) -> str:

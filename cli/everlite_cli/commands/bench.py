@@ -34,7 +34,9 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
 
         def measure(length: int, tokens: int) -> everlite.Stats:
             prompt = random.integers(vocabulary, size=length).tolist()
-            return model.generate(prompt, tokens + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats
+            return (
+                model.session().generate(prompt, tokens + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats
+            )
 
         measure(2, 1)  # brings the weights into memory
         results: dict[int, list[everlite.Stats]] = {length: [] for length in lengths}

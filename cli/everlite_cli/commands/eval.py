@@ -12,7 +12,7 @@ from absl import flags
 from tqdm import tqdm
 
 import everlite
-from everlite_cli import inputs, models, report, scoring
+from everlite_cli import models, report, scoring
 
 USAGE = "MODEL [FILE]"
 
@@ -45,9 +45,9 @@ def _pieces(model: everlite.Model, text: str, values: flags.FlagValues) -> list[
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     name, *files = arguments
-    if not files and sys.stdin and sys.stdin.isatty():
+    if not files and sys.stdin.isatty():
         raise everlite.Error("there is no text to score; name a file, or pipe one in")
-    text = inputs.read_text(files[0] if files else "-")
+    text = everlite.read_text(files[0] if files and files != ["-"] else sys.stdin.buffer)
     with ExitStack() as stack:
         loaded = [stack.enter_context(models.load(model, values)) for model in (name, values.reference) if model]
         if len({(everlite.describe_bundle(m.path).vocabulary, *m.tokenizer.encode(text[:10_000])) for m in loaded}) > 1:

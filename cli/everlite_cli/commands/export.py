@@ -4,18 +4,26 @@ from typing import Any
 
 from absl import flags
 
+import everlite
 import everlite_export
 
-USAGE = "MODEL"
+USAGE = "MODEL [--calibrate [TEXT]]"
 
 
 def define(values: flags.FlagValues) -> None:
     here: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_string("output", None, "The bundle's folder. Default: in EVERLITE_HOME.", short_name="o", **here)
-    flags.DEFINE_string("weights", "int8", "The type of the weights: float32 or int8.", **here)
+    flags.DEFINE_string("weights", "int8", "The type of the weights: float32, int8 or int4.", **here)
     cache = "The type of the cache: float32 or int8. Default: int8, unless the weights are float32."
     flags.DEFINE_string("cache", None, cache, **here)
+    calibrate = "Round with the help of TEXT, or of text that the model writes. int4 does unless given --nocalibrate."
+    flags.DEFINE_bool("calibrate", None, calibrate, **here)
+    flags.DEFINE_string("lora", None, "A PEFT adapter to merge in: a hub id or a folder.", **here)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
-    print(everlite_export.export(arguments[0], values.output, values.weights, values.cache))
+    model, *text = arguments
+    if len(text) > bool(values.calibrate):
+        raise everlite.Error(f"there is one argument too many, {text[-1]!r}; the output folder goes after -o")
+    calibrate = text[0] if text else values.calibrate
+    print(everlite_export.export(model, values.output, values.weights, values.cache, calibrate, values.lora))

@@ -11,7 +11,7 @@ from typing import Any
 from absl import flags
 
 import everlite
-from everlite_cli import chat, inputs, models, terminal
+from everlite_cli import chat, models, terminal
 
 USAGE = "MODEL [PROMPT] [-]"
 
@@ -45,14 +45,14 @@ def define(values: flags.FlagValues) -> None:
 
 def _waiting_text() -> str:
     """Beside a PROMPT, a pipe that stays silent is taken for one that a parent process left open, and passed over."""
-    if not sys.stdin or sys.stdin.isatty():
+    if sys.stdin.isatty():
         return ""
     if os.name == "posix" and not select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
         print(
             "everlite: standard input is silent, so it is not read; add the argument - to wait for it", file=sys.stderr
         )
         return ""
-    return inputs.read_text("-")
+    return everlite.read_text(sys.stdin.buffer)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
@@ -73,10 +73,10 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         terminal.show_answer(stream, values.quiet)
 
     with models.load(str(bundle), values) as model:
-        if not words and sys.stdin and sys.stdin.isatty():
+        if not words and sys.stdin.isatty():
             chat.converse(model.session, answer)
             return
-        piped = inputs.read_text("-") if "-" in words or not prompts else _waiting_text()
+        piped = everlite.read_text(sys.stdin.buffer) if "-" in words or not prompts else _waiting_text()
         text = "\n\n".join(part for part in (piped if raw else piped.rstrip("\n"), *prompts) if part)
         if not text.strip():
             raise everlite.Error("the prompt is empty; give one as an argument or on standard input")

@@ -3,7 +3,7 @@
 import fnmatch
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 from everlite import Error
@@ -59,10 +59,10 @@ class Config:
     def flag(self, key: str, default: bool = False) -> bool:
         return self.choice(key, (False, True), default)
 
-    def each(self, key: str, count: int, default: list[Any] | None = None) -> list[Any]:
+    def each(self, key: str, count: int, default: list[Any] | None = None, choices: Sequence[Any] = ()) -> list[Any]:
         value = self.get(key, default)
-        if not isinstance(value, list) or len(value) != count:
-            raise self.refuse(key, f"a list of {count}")
+        if not isinstance(value, list) or len(value) != count or (choices and any(v not in choices for v in value)):
+            raise self.refuse(key, f"a list of {count}" + (f" from {json.dumps(choices)}" if choices else ""))
         return value
 
     def section(self, key: str) -> "Config":

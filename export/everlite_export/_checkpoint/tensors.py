@@ -31,6 +31,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 class TensorFiles:
     def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
         self._entries: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         for path in paths:
             with _opened(path) as file:
@@ -55,6 +56,10 @@ class TensorFiles:
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def adapted(self, name: str) -> bool:
+        """Whether `read` gives something other than what the files hold."""
+        return False
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._entries:

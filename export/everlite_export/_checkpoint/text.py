@@ -16,6 +16,7 @@ FILES = [TOKENIZER, TEMPLATE, "tokenizer_config.json", "special_tokens_map.json"
 
 @dataclass(frozen=True)
 class TextSettings:
+    tokenizer: Tokenizer
     files: dict[str, bytes]  # for the bundle, byte for byte
     special_tokens: dict[str, str]
     stop_tokens: list[int]
@@ -70,4 +71,4 @@ def read_text_settings(folder: Path, config: Config, vocabulary: int) -> TextSet
         ids = tokenizer.encode(eos_text, add_special_tokens=False)
         stops += ids if len(ids) == 1 and ids[0] < vocabulary else []
     files = {TOKENIZER: source} | ({TEMPLATE: template} if template else {})
-    return TextSettings(files, special_tokens, sorted(set(stops)), _sampling(generation))
+    return TextSettings(tokenizer, files, special_tokens, sorted(set(stops)), _sampling(generation))

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Iterator
 from typing import Literal
 
+import numpy as np
+
 from everlite import Error
 from everlite._store.manifest import SMALLEST_SCALE, CacheLayout, Layer, Rotary, Signature
 from everlite_export._decoder import nodes as n
@@ -48,23 +50,28 @@ class StepInputs:
         self._layers: Iterator[tuple[int, Layer]] = enumerate(layout.layers)
         # Built at first use, so that the embedding look-up is the first operator. Any before it would make LiteRT
         # split the graph, and expand the whole cache to float32 ahead of the first layer.
-        self._turn = functools.cache(self._new_turn)
+        self._angles, self._factors = functools.cache(self._new_angles), functools.cache(self._new_factors)
 
-    def _new_turn(self, index: int) -> tuple[Tensor, Tensor]:
-        """The columns of the rotation matrix, each [rows, 1, 2, half]."""
-        g, count, half = self.g, self.tokens.shape[0], len(self.layout.rotaries[index].frequencies)
-        cos, sin = (g.input(f"{name}_{index}", (count, half), resizable=[0]) for name in ("cos", "sin"))
-        first, second = g.concat([cos, sin], 1), g.concat([g.unary("NEG", sin), cos], 1)
-        return first.reshape(-1, 1, 2, half), second.reshape(-1, 1, 2, half)
+    def _new_angles(self, index: int) -> tuple[Tensor, Tensor]:
+        shape = self.tokens.shape[0], len(self.layout.rotaries[index].frequencies)
+        return self.g.input(f"cos_{index}", shape, resizable=[0]), self.g.input(f"sin_{index}", shape, resizable=[0])
+
+    def _new_factors(self, index: int, heads: int) -> list[Tensor]:
+        """What multiplies each channel itself, the one half a rotation later, and the one half a rotation earlier."""
+        g, (cos, sin) = self.g, self._angles(index)
+        zero, rest = sin - sin, self.layout.head_size - 2 * sin.shape[1]
+        pairs = [[cos, cos], [g.unary("NEG", sin), zero], [zero, sin]]
+        if rest:  # channels that do not rotate
+            column = g.slice(zero, 1, 0, 1)
+            pairs = [[*pair, column + np.full(rest, own)] for pair, own in zip(pairs, (1, 0, 0), strict=True)]
+        return [g.concat([g.concat(pair, 1)] * heads, 1) if heads > 1 else g.concat(pair, 1) for pair in pairs]
 
     def rope(self, x: Tensor, rotary: Rotary, head_size: int) -> Tensor:
+        """Shifts whole rows rather than splitting heads: XNNPACK would wake its threads for each strided operator."""
         g, width, half = self.g, x.shape[1], len(rotary.frequencies)
-        first, second = self._turn(self.layout.rotaries.index(rotary))
-        x = x.reshape(-1, width // head_size, 1, head_size)
-        turned = g.slice(x, 3, 0, half) * first + g.slice(x, 3, half, 2 * half) * second  # [rows, heads, 2, half]
-        if 2 * half < head_size:
-            turned = g.concat([turned.reshape(-1, width // head_size, 1, 2 * half), g.slice(x, 3, 2 * half)], 3)
-        return turned.reshape(-1, width)
+        own, later, earlier = self._factors(self.layout.rotaries.index(rotary), width // head_size)
+        padded = g.concat([edge := g.slice(x, 1, 0, half), x, edge], 1)  # the padding is multiplied by zero
+        return x * own + g.slice(padded, 1, 2 * half) * later + g.slice(padded, 1, 0, width) * earlier
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         g, heads, size = self.g, self.layout.heads, self.layout.head_size

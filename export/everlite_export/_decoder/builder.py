@@ -74,6 +74,10 @@ class Decoder:
         """As in transformers, a stored head that differs from the embedding wins over `tied`."""
         table = self._table
         assert table
+        if tied and self._files.adapted(table.name) and f"{name}.weight" not in self._files:
+            raise Error(
+                f"the adapter changes {table.name}, which this model ties to its head; merge it with PEFT first"
+            )
         if not tied or f"{name}.weight" in self._files:
             own = self._matrix(name, table.shape)
             if not tied or not all(map(np.array_equal, own.bands(), table.bands())):

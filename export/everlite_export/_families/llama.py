@@ -14,7 +14,7 @@ def build(m: Decoder, c: Config) -> Network:
     c.require_all_read()
 
     x = m.embed("model.embed_tokens", s.vocabulary, s.width)
-    for layer in (f"model.layers.{i}" for i in range(s.layers)):
+    for layer in s.layer_names:
         q, k, v = qkv(m, s, m.norm(x, f"{layer}.input_layernorm", s.epsilon), f"{layer}.self_attn", attention_bias)
         a = m.attend(m.rope(q, angles, s.head), m.rope(k, angles, s.head), v, s.head)
         x += m.linear(a, f"{layer}.self_attn.o_proj", s.width, attention_bias)

@@ -29,8 +29,12 @@ class Sizes:
     activation: Literal["silu", "gelu_tanh"]
     tied: bool
 
+    @property
+    def layer_names(self) -> list[str]:
+        return [f"model.layers.{i}" for i in range(self.layers)]
 
-def sizes(c: Config, activation_key: str = "hidden_act", **defaults: object) -> Sizes:
+
+def sizes(c: Config, activation_key: str = "hidden_act", /, **defaults: object) -> Sizes:
     """`defaults` are the family's values for options that config.json leaves out, where they differ from Llama's."""
     c.values = defaults | c.values
     width, heads = c.integer("hidden_size", high=1 << 16), c.integer("num_attention_heads", high=1024)
@@ -48,6 +52,19 @@ def sizes(c: Config, activation_key: str = "hidden_act", **defaults: object) -> 
         activation=_ACTIVATIONS[c.choice(activation_key, _ACTIVATIONS, "silu")],
         tied=c.flag("tie_word_embeddings"),
     )
+
+
+def window(c: Config) -> int | None:
+    return None if c.get("sliding_window") is None else c.integer("sliding_window")
+
+
+def windows(c: Config, span: int | None, sliding: list[bool]) -> list[int | None]:
+    """Each layer's window. `sliding` is the family's own pattern, for a config.json that has no `layer_types`."""
+    kinds = ["full_attention", "sliding_attention"]
+    chosen = c.each("layer_types", len(sliding), [kinds[slides] for slides in sliding], kinds)
+    if span is None and kinds[1] in chosen:
+        raise c.refuse("layer_types", "sliding layers only together with a sliding_window that is in use")
+    return [span if kind == kinds[1] else None for kind in chosen]
 
 
 def qkv(m: Decoder, s: Sizes, h: Node, name: str, bias: bool = False) -> list[Node]:

@@ -1,7 +1,8 @@
 """Rotary frequencies from `config.json`, in its old spelling (rope_theta, rope_scaling) or its new one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,21 +12,116 @@ from everlite_export._checkpoint.config import Config
 from everlite_export._tflite.graph import Array
 
 
-def _unscaled(rope: Config, frequencies: Array, limit: int) -> Rotary:
-    return Rotary(frequencies.tolist())
+@dataclass(frozen=True)
+class _Base:
+    options: Config
+    frequencies: Array  # before scaling
+    limit: int  # the model's longest context
+
+    @property
+    def original(self) -> int:
+        """The context that the model was first trained with."""
+        return self.options.integer("original_max_position_embeddings", self.limit, low=2)
+
+    def blend(self, slowed: Array) -> list[float]:
+        """`slowed` runs from 0, for a frequency that stays, to 1, for one that is divided by the factor."""
+        slowed, factor = slowed.clip(0, 1), self.options.number("factor", self.limit / self.original)
+        return list((self.frequencies * (1 - slowed + slowed / factor)).tolist())
 
 
-_TYPES: dict[str, Callable[[Config, Array, int], Rotary]] = {"default": _unscaled}
+def _default(base: _Base) -> Rotary:
+    return Rotary(base.frequencies.tolist())
 
 
-def rotary(config: Config, head_size: int, limit: int, theta: float = 1e4) -> Rotary:
-    """`limit` is the model's longest context, and `theta` the family's default base."""
+def _linear(base: _Base) -> Rotary:
+    return Rotary((base.frequencies / base.options.number("factor")).tolist())
+
+
+def _dynamic(base: _Base) -> Rotary:
+    """The frequencies change only beyond the model's limit, and no context may be that long."""
+    base.options.number("factor")
+    return _default(base)
+
+
+def _llama3(base: _Base) -> Rotary:
+    low, high = base.options.number("low_freq_factor"), base.options.number("high_freq_factor")
+    turns = base.original * base.frequencies / (2 * math.pi)  # within the original context
+    return Rotary(base.blend((high - turns) / max(high - low, 1e-9)))
+
+
+def _yarn(base: _Base) -> Rotary:
+    o, half = base.options, len(base.frequencies)
+
+    def channel(turns: float) -> float:  # the pair that turns this often within the original context
+        return half * math.log(base.original / (2 * math.pi * turns), o.number("rope_theta"))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(1, o.number("factor", base.limit / base.original)))
+
+    first, last = channel(o.number("beta_fast", 32)), channel(o.number("beta_slow", 1))
+    if o.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * half - 1)
+    weights = [o.number(key) for key in ("mscale", "mscale_all_dim") if o.get(key)]
+    factor = gain(weights[0]) / gain(weights[1]) if len(weights) == 2 else gain(1)
+    return Rotary(base.blend((np.arange(half) - first) / (last - first or 1e-3)), o.number("attention_factor", factor))
+
+
+def _longrope(base: _Base) -> Rotary:
+    o = base.options
+    stretch = max(1, o.number("factor", base.limit / base.original))
+    factor = o.number("attention_factor", math.sqrt(1 + math.log(stretch, base.original)))
+
+    def divided(key: str) -> list[float]:
+        divisors = [Config({key: value}, o.where).number(key) for value in o.each(key, len(base.frequencies))]
+        return list((base.frequencies / divisors).tolist())
+
+    return Rotary(divided("short_factor"), factor, base.original, divided("long_factor"))
+
+
+_TYPES: dict[str, Callable[[_Base], Rotary]] = {
+    "default": _default,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+
+
+def from_options(options: Config, head_size: int, limit: int, partial: bool = False) -> Rotary:
+    """`options` is in the new spelling. `partial` says that the family can leave part of a head unrotated."""
+    key = "partial_rotary_factor"
+    size = int(head_size * (options.number(key, 1) if partial else options.choice(key, [1], 1)))
+    if size % 2 or not 0 < size <= head_size:
+        raise Error(f"rotary positions need an even head size, and this model would rotate {size} of {head_size}")
+    if options.number("rope_theta") <= 1:
+        raise options.refuse("rope_theta", "a number above 1")
+    base = _Base(options, options.number("rope_theta") ** (-np.arange(0, size, 2) / size), limit)
+    rotary = _TYPES[options.choice("rope_type", _TYPES, options.get("type", "default"))](base)
+    options.get("original_max_position_embeddings")  # means nothing to the types that did not read it
+    options.require_all_read()
+    return rotary
+
+
+def rotary(
+    config: Config,
+    head_size: int,
+    limit: int,
+    theta: float = 1e4,
+    partial: bool = False,
+    aliases: Mapping[str, str] | None = None,
+) -> Rotary:
+    """`theta` is the family's default base, and `aliases` are its older names for types of scaling."""
     new, old = config.section("rope_parameters"), config.section("rope_scaling")
-    rope = old if old.values else new
-    rope.values = {"rope_theta": config.number("rope_theta", theta), **rope.values}
-    if head_size % 2:
-        raise Error(f"rotary positions need an even head size, and this model's is {head_size}")
-    frequencies = math.pow(rope.number("rope_theta"), -2 / head_size) ** np.arange(head_size // 2)
-    result = _TYPES[rope.choice("rope_type", _TYPES, rope.get("type", "default"))](rope, frequencies, limit)
-    rope.require_all_read()
-    return result
+    options = old if old.values else new
+    outer = {
+        "rope_theta": config.get("rope_theta", theta),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+    }
+    options.values = outer | options.values
+    if original := config.get("original_max_position_embeddings"):
+        options.values["original_max_position_embeddings"] = original
+    if aliases and (name := str(options.get("rope_type", options.get("type")))) in aliases:
+        options.values["rope_type"] = aliases[name]
+    return from_options(options, head_size, limit, partial)

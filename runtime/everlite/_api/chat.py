@@ -1,25 +1,17 @@
 """What sets a chat apart from plain tokens: its history of messages, and what its evictions spare."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from everlite._engine.eviction import Rule, Turns
-from everlite._errors import ContextWarning, Error
+from everlite._engine.memory import common_prefix
+from everlite._errors import Error, warn
 from everlite._text.template import Message
 from everlite._text.tokenizer import Tokenizer
 
 _SYSTEM_ROLES = ("system", "developer")
-
-
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(np.array(a[:length]) != np.array(b[:length]))
-    return int(differences[0]) if len(differences) else length
 
 
 def continued(history: Sequence[Message], messages: Sequence[Message]) -> list[Message]:
@@ -42,10 +34,8 @@ def system_length(tokenizer: Tokenizer, turns: Turns, messages: Sequence[Message
 def chat_rule(rule: Rule, turns: Turns, system_tokens: int) -> Rule:
     most = max(rule.keep, min(rule.context // 2, rule.context - rule.drop))
     if system_tokens > most and rule.on_full == "evict":
-        warnings.warn(
+        warn(
             f"the system prompt has {system_tokens} tokens, and only its first {most} are kept when the context fills;"
-            " raise the context or shorten it",
-            ContextWarning,
-            stacklevel=5,
+            " raise the context or shorten it"
         )
     return dataclasses.replace(rule, keep=min(max(rule.keep, system_tokens), most), turns=turns)

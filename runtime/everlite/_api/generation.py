@@ -1,14 +1,11 @@
-"""The job that writes an answer, and the iterator that hands it out."""
+"""The job that writes an answer."""
 
 import time
-from collections.abc import Callable, Iterator
-from typing import Self
 
 from everlite._api.options import Settings
 from everlite._api.results import Chunk, FinishReason, Stats
 from everlite._engine.cache import Cache
 from everlite._engine.jobs import Job
-from everlite._engine.scheduler import Scheduler
 from everlite._native.litert import Array
 from everlite._text.sampling import Logprobs, Sampler, logprobs
 from everlite._text.stream import Detokenizer, StopStrings
@@ -19,16 +16,29 @@ class Generation(Job[Chunk]):
 
     def __init__(self, cache: Cache, start: int, settings: Settings, detokenizer: Detokenizer) -> None:
         """The prompt is the session's tokens from `start` on. The last of them must be unread."""
-        super().__init__(cache, len(cache.tokens) - 1)
+        final_length = None if settings.max_tokens is None else len(cache.tokens) + settings.max_tokens
+        super().__init__(cache, len(cache.tokens) - 1, final_length, settings.priority)
         self._settings, self._detokenizer = settings, detokenizer
         self._sampler, self._stops = Sampler(settings.sampling), StopStrings(settings.stop_strings)
         self._start, self._answer_at, self._before = start, len(cache.tokens), cache.progress
         self._began = time.perf_counter()
         self._first_at: float | None = None
         self._picks = 0
-        self.delivered = 0  # tokens that the owner has taken
+        self._delivered = 0  # tokens that the owner has taken
         if settings.max_tokens == 0:
             self._emit("", [], [], "length")
+
+    @property
+    def rows_ready(self) -> int:
+        """The prompt's last token takes a step alone, as it does when the rest is reused: a seed then repeats."""
+        return max(1, self.cache.unread - 1)
+
+    @property
+    def settled_length(self) -> int:
+        return self._answer_at + self._delivered
+
+    def received(self, item: Chunk) -> None:
+        self._delivered += len(item.tokens)
 
     def accept(self, logits: Array) -> None:
         for row in logits:
@@ -52,7 +62,16 @@ class Generation(Job[Chunk]):
         text = self._stops.push(text + self._detokenizer.flush() if reason else text, last=bool(reason))
         reason = "stop" if self._stops.found else reason
         asked = self._settings.logprobs is not None
-        self.outbox.append(Chunk(text, tokens, scores if asked else None, reason, self._stats() if reason else None))
+        self.outbox.append(
+            Chunk(
+                text,
+                tokens,
+                scores if asked else None,
+                reason,
+                self._stats() if reason else None,
+                self.cache.progress.held,
+            )
+        )
         self.done = bool(reason)
 
     def _stats(self) -> Stats:
@@ -69,33 +88,3 @@ class Generation(Job[Chunk]):
             decode_rate=(self._picks - 1) / decode if self._picks > 1 else 0.0,
             evictions=self.cache.progress.evictions - self._before.evictions,
         )
-
-    def abandon(self) -> None:
-        self.cache.truncate(self._answer_at + self.delivered)
-
-
-class Stream(Iterator[Chunk]):
-    """The chunks of one answer. Closing it, or dropping it, stops the answer; the session keeps what was taken."""
-
-    def __init__(self, scheduler: Scheduler, job: Generation, on_chunk: Callable[[Chunk], None]) -> None:
-        self._scheduler, self._job, self._on_chunk = scheduler, job, on_chunk
-
-    def __next__(self) -> Chunk:
-        self._scheduler.wait(self._job)
-        if not self._job.outbox or self._job.cancelled:
-            raise StopIteration
-        chunk = self._job.outbox.popleft()
-        self._job.delivered += len(chunk.tokens)
-        self._on_chunk(chunk)
-        return chunk
-
-    def close(self) -> None:
-        self._job.cancelled = True
-
-    __del__ = close
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

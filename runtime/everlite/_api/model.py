@@ -1,24 +1,48 @@
 """A loaded model."""
 
 import functools
-from typing import Self, Unpack
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Self, Unpack, overload
+
+import numpy as np
 
 from everlite import _checks
-from everlite._api.generation import Stream
+from everlite._api import options, results, saved
 from everlite._api.options import Options
-from everlite._api.results import Result
-from everlite._api.session import Prompt, Session
+from everlite._api.requests import Prompt, Request
+from everlite._api.results import Chunk, Result
+from everlite._api.session import Session
+from everlite._api.stream import Stream, in_background
+from everlite._engine.cache import Cache
 from everlite._engine.eviction import Rule, Turns
 from everlite._engine.executor import Executor
+from everlite._engine.memory import Memory
+from everlite._engine.policy import Policy
 from everlite._engine.scheduler import Scheduler
 from everlite._errors import file_errors
 from everlite._native import machine, weight_cache
 from everlite._store.bundle import Bundle, PathLike, open_bundle
 from everlite._store.manifest import GRAPH, TEMPLATE, TOKENIZER
 from everlite._text.stream import Detokenizer
+from everlite._text.template import Message
 from everlite._text.tokenizer import Tokenizer
 
-_MAX_THREADS = 256
+_MAX_THREADS, _MAX_SESSIONS = 256, 256
+_ATTENTION_COST = 4  # a byte of cache takes about as long to read as this many bytes of weights
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a model is doing now, and has done since it was loaded."""
+
+    running: int
+    waiting: int
+    cache_bytes: int
+    steps: int
+    rows: int
+    set_aside: int  # times that an idle session's cache went to disk
 
 
 def open_tokenizer(bundle: Bundle) -> Tokenizer:
@@ -31,34 +55,95 @@ def open_tokenizer(bundle: Bundle) -> Tokenizer:
     return Tokenizer(source or "", template, manifest.special_tokens, manifest.vocabulary)
 
 
-class Model:
-    """Weights, a tokenizer and an eviction rule. Conversations live in its sessions. Get one from `load`."""
+def _is_batch(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(p, str | list | tuple | np.ndarray) for p in prompt[:1])
 
-    def __init__(self, bundle: Bundle, rule: Rule, threads: int) -> None:
-        self._manifest, self._rule = bundle.manifest, rule
-        self.path, self.threads = bundle.folder, threads
+
+class Model:
+    """Weights, a tokenizer and an eviction rule. Get one from `load`. Any thread may use it at any time."""
+
+    def __init__(self, bundle: Bundle, rule: Rule, threads: int, memory: int, max_sessions: int, queue: int) -> None:
+        self._manifest = manifest = bundle.manifest
+        self._rule = rule
+        self.path, self.threads, self.max_sessions = bundle.folder, threads, max_sessions
         self.context, self.keep, self.drop = rule.context, rule.keep, rule.drop
         self.tokenizer = tokenizer = open_tokenizer(bundle)
         compiled = weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads)
-        self._scheduler = Scheduler(Executor(compiled, bundle.manifest, rule))
+        token_bytes = manifest.cache.slot_bytes * len(manifest.cache.layers)
+        policy = Policy(most_padding=manifest.files[GRAPH].size // (_ATTENTION_COST * token_bytes))
+        self._scheduler = Scheduler(Executor(compiled, manifest, rule), Memory(memory), policy, max_sessions, queue)
         is_blank = functools.cache(lambda token: tokenizer.decode([token], skip_special_tokens=False).isspace())
-        self._turns = Turns(frozenset(bundle.manifest.stop_tokens), is_blank)
+        self._turns = Turns(frozenset(manifest.stop_tokens), is_blank)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
 
     def _detokenizer(self, continues: bool) -> Detokenizer:
         return Detokenizer(self.tokenizer._decode, self._anchor, continues)
 
+    def _adopt(self, cache: Cache, messages: Sequence[Message]) -> Session:
+        """A session for a cache that is full already, and so counts against the budget."""
+        with self._scheduler.turn.between_steps():
+            self._scheduler.memory.touch(cache)
+            self._scheduler.review(arrivals=True)
+        return Session(self, cache, messages)
+
     def session(self) -> Session:
         """A new, empty conversation."""
         return Session(self, self._scheduler.executor.new_cache())
 
-    def generate(self, prompt: Prompt, max_tokens: int | None = 256, **choices: Unpack[Options]) -> Result:
-        """`Session.generate` in a conversation of its own."""
-        return self.session().generate(prompt, max_tokens, **choices)
+    def restore(self, file: PathLike) -> Session:
+        """The session that `Session.save` wrote, with the same export and the same eviction settings."""
+        cache = self._scheduler.executor.new_cache()
+        return self._adopt(cache, saved.read(self, cache, file))
+
+    def _start(
+        self, prompts: Sequence[Any], max_tokens: int | None, choices: Options, runs_ahead: bool
+    ) -> list[Stream]:
+        settings, scheduler = options.settings(self, max_tokens, choices), self._scheduler
+        requests = [Request.of(self, prompt, settings, history=[], first=True) for prompt in prompts]
+        with scheduler.turn.between_steps():
+            scheduler.require_room()
+            jobs = []
+            for request in requests:
+                running = [job.cache for job in scheduler.active]
+                cache = scheduler.memory.with_prefix(request.ids, request.rule or self._rule, running)
+                jobs.append(request.start(self, cache or scheduler.executor.new_cache(), whole=True))
+                jobs[-1].cache.anonymous, jobs[-1].runs_ahead = True, runs_ahead
+            scheduler.submit(*jobs)
+        return [Stream(scheduler, job) for job in jobs]
 
     def stream(self, prompt: Prompt, max_tokens: int | None = 256, **choices: Unpack[Options]) -> Stream:
-        """`Session.stream` in a conversation of its own."""
-        return self.session().stream(prompt, max_tokens, **choices)
+        """`Session.stream` with no session. A prefix that a recent request has read is not read again."""
+        return self._start([prompt], max_tokens, choices, runs_ahead=False)[0]
+
+    @overload
+    def generate(self, prompt: Prompt, max_tokens: int | None = ..., **choices: Unpack[Options]) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], max_tokens: int | None = ..., **choices: Unpack[Options]
+    ) -> list[Result]: ...
+    def generate(self, prompt: Any, max_tokens: int | None = 256, **choices: Unpack[Options]) -> Result | list[Result]:
+        """`stream`, joined. A list of prompts shares its steps, and gives a list of results."""
+        with ExitStack() as stack:
+            streams = self._start(prompt if _is_batch(prompt) else [prompt], max_tokens, choices, runs_ahead=True)
+            joined = [results.join(stream) for stream in [stack.enter_context(stream) for stream in streams]]
+        return joined if _is_batch(prompt) else joined[0]
+
+    def astream(self, prompt: Prompt, max_tokens: int | None = 256, **choices: Unpack[Options]) -> AsyncIterator[Chunk]:
+        """`stream` for asyncio. It never blocks the event loop."""
+        return in_background(lambda: self.stream(prompt, max_tokens, **choices))
+
+    async def agenerate(self, prompt: Prompt, max_tokens: int | None = 256, **choices: Unpack[Options]) -> Result:
+        """`generate` for asyncio, for one prompt. Those that are awaited together share their steps."""
+        return results.join([chunk async for chunk in self.astream(prompt, max_tokens, **choices)])
+
+    def status(self) -> Status:
+        """Waits for the current step to end."""
+        s = self._scheduler
+        with s.turn.between_steps():
+            s.review()
+            return Status(
+                len(s.active), s.waiting, s.memory.used, s.counters.steps, s.counters.rows, s.memory.set_aside
+            )
 
     def close(self) -> None:
         """Frees the weights and the threads."""
@@ -78,14 +163,23 @@ def load(
     drop: int | None = None,
     on_full: str = "evict",
     threads: int | None = None,
+    *,
+    memory: int | None = None,
+    max_sessions: int = 16,
+    queue: int = 64,
 ) -> Model:
     """Loads a bundle, given its folder or its name in `list_bundles`.
 
     A session that holds `context` tokens makes room by dropping the `drop` oldest after the first `keep`. With
     `on_full="error"` it raises ContextFullError instead.
+
+    Up to `max_sessions` answers are written at once, as far as their caches fit in `memory` bytes (by default an
+    eighth of the machine's). Up to `queue` more wait, and any further raise QueueFullError.
     """
     bundle = open_bundle(path)
     rule = Rule.checked(bundle.manifest.max_context, context, keep, drop, on_full)
     threads = machine.default_threads() if threads is None else _checks.integer("threads", threads, 1, _MAX_THREADS)
+    memory = (machine.total_memory() or 8 << 30) // 8 if memory is None else _checks.integer("memory", memory, 1)
+    limits = _checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS), _checks.integer("queue", queue, 1)
     bundle.check()
-    return Model(bundle, rule, threads)
+    return Model(bundle, rule, threads, memory, *limits)

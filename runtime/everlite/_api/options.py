@@ -3,14 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from everlite import _checks
 from everlite._errors import Error
-from everlite._store.manifest import Manifest
 from everlite._text.sampling import Sampling
 
-MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 1000, 100
+if TYPE_CHECKING:
+    from everlite._api.model import Model
+
+MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS, MAX_PRIORITY = 64, 1000, 100, 3
 RANGES = {
     "temperature": (0, 1000),
     "top_p": (0, 1),
@@ -38,6 +40,7 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     template_variables: Mapping[str, Any] | None
     draft: str
+    priority: int
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,11 @@ class Settings:
     stop_tokens: frozenset[int]
     logprobs: int | None
     template_variables: Mapping[str, Any]
+    priority: int
 
 
-def settings(manifest: Manifest, max_tokens: int | None, options: Options) -> Settings:
+def settings(model: "Model", max_tokens: int | None, options: Options) -> Settings:
+    manifest = model._manifest
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
         raise Error(f"there is no option {unknown[0]!r}; the options are {', '.join(Options.__annotations__)}")
     given: dict[str, Any] = vars(manifest.sampling) | {k: v for k, v in options.items() if v is not None}
@@ -73,6 +78,7 @@ def settings(manifest: Manifest, max_tokens: int | None, options: Options) -> Se
         stop_tokens=frozenset(() if given.get("ignore_stop_tokens") else manifest.stop_tokens),
         logprobs=_checks.integer("logprobs", given["logprobs"], 0, most) if "logprobs" in given else None,
         template_variables=variables,
+        priority=_checks.integer("priority", given.get("priority", 0), -MAX_PRIORITY, MAX_PRIORITY),
     )
 
 

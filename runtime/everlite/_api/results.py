@@ -33,6 +33,7 @@ class Chunk:
     logprobs: list[Logprobs] | None = None
     finish_reason: FinishReason | None = None  # on the last chunk, as are the stats
     stats: Stats | None = None
+    held: int = 0  # tokens in the cache; it falls at an eviction
 
 
 @dataclass(frozen=True)

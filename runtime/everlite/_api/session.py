@@ -1,50 +1,56 @@
 """One conversation."""
 
-import warnings
-from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from everlite import _checks
-from everlite._api import chat, options, results
-from everlite._api.generation import Generation, Stream
-from everlite._api.options import Options, Settings
+from everlite._api import options, results, saved
+from everlite._api.options import Options
+from everlite._api.requests import Prompt, Request
 from everlite._api.results import Chunk, Result
+from everlite._api.stream import Stream, in_background
 from everlite._engine.cache import Cache
-from everlite._engine.eviction import Rule
-from everlite._engine.jobs import Reading
-from everlite._errors import ContextWarning, Error
-from everlite._text.template import Message, checked_messages
+from everlite._engine.jobs import AnyJob, Reading
+from everlite._errors import Error
+from everlite._store.bundle import PathLike
+from everlite._text.template import Message
 
 if TYPE_CHECKING:
     from everlite._api.model import Model
 
-Prompt = str | Sequence[int] | Sequence[Message]
-
-
-def is_chat(prompt: object) -> bool:
-    return isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt[:1])
-
 
 class Session:
-    """Tokens that the model has seen, and their cache. Get one from `Model.session`.
+    """Tokens that the model has seen, and their cache. Get one from `Model.session` or `Model.restore`.
 
     A session does one thing at a time: any call on it first stops an answer that is still streaming.
     """
 
-    def __init__(self, model: "Model", cache: Cache) -> None:
+    def __init__(self, model: "Model", cache: Cache, messages: Sequence[Message] = ()) -> None:
         self._model, self._cache, self._scheduler = model, cache, model._scheduler
-        self._messages: list[Message] = []
+        self._job: AnyJob | None = None
+        self._messages = list(messages)
         self._answer: list[str] | None = None  # the text taken so far of the answer to those messages
+
+    @contextmanager
+    def _settled(self) -> Iterator[Cache]:
+        """Holds the scheduler's turn, with the last job ended and what its owner never took undone."""
+        with self._scheduler.turn.between_steps():
+            if job := self._job:
+                length = job.stop()
+                self._scheduler.review()
+                self._cache.truncate(length)
+                self._job = None
+            yield self._cache
 
     @property
     def tokens(self) -> list[int]:
         """Every token so far, the evicted ones too."""
-        with self._scheduler.between_steps():
-            return self._cache.tokens.tolist()
+        with self._scheduler.turn.between_steps():
+            return self._cache.tokens[: self._job.settled_length if self._job else None].tolist()
 
     @property
     def messages(self) -> list[Message]:
@@ -59,8 +65,7 @@ class Session:
     @property
     def held(self) -> int:
         """How many tokens the cache holds now; at most the context."""
-        progress = self._cache.progress
-        return progress.length - progress.dropped
+        return self._cache.progress.held
 
     def feed(self, ids: Sequence[int]) -> None:
         """Reads tokens."""
@@ -71,24 +76,41 @@ class Session:
         return self._read(ids, logits=True)
 
     def _read(self, ids: Sequence[int], logits: bool) -> NDArray[np.float32]:
-        vocabulary, cache = self._model._manifest.vocabulary, self._cache
+        vocabulary = self._model._manifest.vocabulary
         ids = _checks.token_ids(ids, vocabulary)
         try:
             out = np.empty((len(ids) if logits else 0, vocabulary), np.float32)
         except MemoryError:
             raise Error(f"the logits of {len(ids)} tokens do not fit in memory; ask for fewer at a time") from None
-        with self._scheduler.between_steps(cache):
+        with self._settled() as cache:
             start = len(cache.tokens)
             cache.rule.require_room(start + len(ids))
+            self._scheduler.require_room()
             cache.tokens.extend(ids)
-            self._scheduler.submit(job := Reading(cache, start, out))
-        self._scheduler.wait(job)
+            self._job = job = Reading(cache, start, out)
+            self._scheduler.submit(job)
+        try:
+            self._scheduler.wait(job)
+        finally:
+            job.cancelled = True
+        if not job.complete:
+            raise job.error or Error("reading was cancelled, because its session was used for something else")
         return out
 
-    def generate(self, prompt: Prompt = (), max_tokens: int | None = 256, **choices: Unpack[Options]) -> Result:
-        """`stream`, joined."""
-        with self.stream(prompt, max_tokens, **choices) as stream:
-            return results.join(stream)
+    def _start(self, prompt: Prompt, max_tokens: int | None, choices: Options, runs_ahead: bool = False) -> Stream:
+        model, settings = self._model, options.settings(self._model, max_tokens, choices)
+        with self._settled() as cache:
+            history, first = self.messages, not cache.tokens
+        request = Request.of(model, prompt, settings, history, first)
+        answer: list[str] = []
+        with self._settled() as cache:
+            self._scheduler.require_room()
+            self._job = job = request.start(model, cache, whole=bool(request.messages))
+            job.runs_ahead = runs_ahead
+            self._scheduler.submit(job)
+            if request.messages:
+                self._messages, self._answer = request.messages, answer
+        return Stream(self._scheduler, job, (lambda chunk: answer.append(chunk.text)) if request.messages else None)
 
     def stream(self, prompt: Prompt = (), max_tokens: int | None = 256, **choices: Unpack[Options]) -> Stream:
         """Answers a prompt, a chunk at a time. With `max_tokens=None` only a stop ends the answer.
@@ -96,61 +118,43 @@ class Session:
         Text or token ids are appended to the session. Chat messages are the whole conversation, or, if they hold no
         system or assistant message, its next turn. Either way only new tokens are read.
         """
-        settings = options.settings(self._model._manifest, max_tokens, choices)
-        cache, chatting = self._cache, is_chat(prompt)
-        with self._scheduler.between_steps(cache):
-            start = self._take_chat(prompt, settings) if chatting else self._take_plain(prompt)
-            cache.unread_from(len(cache.tokens) - 1)  # the first token is chosen from the last one's logits
-            job = Generation(cache, start, settings, self._model._detokenizer(continues=not chatting))
-            self._scheduler.submit(job)
-        answer = self._answer
+        return self._start(prompt, max_tokens, choices)
 
-        def on_chunk(chunk: Chunk) -> None:
-            if answer is not None and chatting:
-                answer.append(chunk.text)
+    def generate(self, prompt: Prompt = (), max_tokens: int | None = 256, **choices: Unpack[Options]) -> Result:
+        """`stream`, joined."""
+        with self._start(prompt, max_tokens, choices, runs_ahead=True) as stream:
+            return results.join(stream)
 
-        return Stream(self._scheduler, job, on_chunk)
+    def astream(
+        self, prompt: Prompt = (), max_tokens: int | None = 256, **choices: Unpack[Options]
+    ) -> AsyncIterator[Chunk]:
+        """`stream` for asyncio. It never blocks the event loop."""
+        return in_background(lambda: self._start(prompt, max_tokens, choices))
 
-    def _take_plain(self, prompt: object) -> int:
-        cache, start = self._cache, len(self._cache.tokens)
-        if isinstance(prompt, str):
-            ids = self._model.tokenizer.encode(prompt, add_special_tokens=not start) if prompt else []
-        else:
-            ids = _checks.token_ids(prompt, self._model._manifest.vocabulary)
-        if not ids and not start:
-            raise Error("the prompt is empty; give some text, token ids or chat messages")
-        self._admit(cache.rule, cache.tokens + array("i", ids), start)
-        cache.tokens.extend(ids)
-        return start
+    async def agenerate(self, prompt: Prompt = (), max_tokens: int | None = 256, **choices: Unpack[Options]) -> Result:
+        """`generate` for asyncio."""
+        return results.join([chunk async for chunk in self.astream(prompt, max_tokens, **choices)])
 
-    def _take_chat(self, prompt: object, settings: Settings) -> int:
-        model, cache = self._model, self._cache
-        messages = chat.continued(self.messages, checked_messages(prompt))
-        ids = model.tokenizer.encode_chat(messages, settings.template_variables)
-        if not ids or not any(message["content"] for message in messages):
-            raise Error("the prompt is empty; give at least one message some content")
-        ids = _checks.token_ids(ids, model._manifest.vocabulary)
-        system = chat.system_length(model.tokenizer, model._turns, messages, settings.template_variables)
-        rule = chat.chat_rule(model._rule, model._turns, system)
-        shared = chat.common_prefix(cache.tokens, ids)
-        self._admit(rule, ids, shared)
-        cache.set_rule(rule)
-        cache.truncate(shared)
-        cache.tokens.extend(ids[shared:])
-        # The next request may spell this answer with other tokens, or leave it out.
-        cache.set_bookmark(len(ids) - 1)
-        self._messages, self._answer = messages, []
-        return 0
+    def fork(self) -> "Session":
+        """An independent copy."""
+        with self._settled() as cache:
+            return self._model._adopt(cache.fork(len(cache.tokens)), self.messages)
 
-    @staticmethod
-    def _admit(rule: Rule, tokens: Sequence[int], old: int) -> None:
-        """Refuses or warns, before anything changes, if the tokens from `old` on do not all fit."""
-        rule.require_room(len(tokens))
-        new, first = len(tokens) - old, max(old, rule.keep)
-        if new > rule.context // 2 and (forgotten := rule.keep + rule.dropped_after(tokens) - first) > 0:
-            warnings.warn(
-                f"the prompt's {new} new tokens do not fit the context of {rule.context}, so {forgotten} of them are"
-                " forgotten before the answer starts; raise the context to keep more",
-                ContextWarning,
-                stacklevel=4,
-            )
+    def rewind(self, n: int) -> None:
+        """Removes the last `n` tokens. What follows equals a run that never saw them.
+
+        Going back over an eviction is quick as far as the start of a chat's last answer. Any further, the session's
+        tokens are read again when it is next used. A chat forgets its messages, so resend them whole.
+        """
+        with self._settled() as cache:
+            if _checks.integer("n", n, 0) > len(cache.tokens):
+                raise Error(f"cannot rewind {n} tokens; the session has {len(cache.tokens)}")
+            if n:
+                cache.truncate(len(cache.tokens) - n)
+                self._messages, self._answer = [], None
+
+    def save(self, file: PathLike) -> None:
+        """Writes the session, whole or not at all. `Model.restore` reads it."""
+        with self._settled() as cache:
+            state = saved.capture(self._model, cache, self.messages)
+        saved.write(state, file)

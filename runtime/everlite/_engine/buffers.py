@@ -1,6 +1,8 @@
 """The memory that holds keys and values. LiteRT reads it in place."""
 
 import functools
+import weakref
+from pathlib import Path
 
 import numpy as np
 
@@ -49,3 +51,19 @@ class Block:
     def __init__(self, layout: CacheLayout, lanes: int, slots: tuple[int, ...]) -> None:
         self.lanes, self.slots = lanes, slots
         self.banks = [Bank(layout, layers, lanes, n) for layers, n in zip(layout.banks.values(), slots, strict=True)]
+        self.nbytes = sum(len(bank.layers) * bank.slots for bank in self.banks) * lanes * layout.slot_bytes
+
+
+class SetAside:
+    """Arrays in a file that lasts as long as this object."""
+
+    def __init__(self, path: Path, arrays: dict[str, Array]) -> None:
+        self._path, self._names = path, list(arrays)
+        weakref.finalize(self, path.unlink, missing_ok=True)
+        with path.open("wb") as file:
+            for array in arrays.values():
+                np.save(file, np.ascontiguousarray(array))
+
+    def load(self) -> dict[str, Array]:
+        with self._path.open("rb") as file:
+            return {name: np.load(file) for name in self._names}

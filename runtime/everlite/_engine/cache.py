@@ -3,12 +3,13 @@
 import copy
 import dataclasses
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from everlite._engine.buffers import Block
+from everlite._engine.buffers import Block, SetAside
 from everlite._engine.eviction import Rule
 from everlite._engine.ring import Ring
 from everlite._engine.rotary import Angles
@@ -36,6 +37,10 @@ class Progress:
     evicted_at: int = 0  # `length` at the last eviction
     written: int = 0  # the greatest `length` that these slots have seen
 
+    @property
+    def held(self) -> int:
+        return self.length - self.dropped
+
 
 class Cache:
     """`tokens` is the truth. The slots follow it: whatever has not been read yet is read by later steps."""
@@ -45,6 +50,8 @@ class Cache:
         self.bank_layers = list(layout.banks.values())
         self.tokens = array("i")
         self.origin = 0  # the rotary position of the first token
+        self.anonymous = False  # whether it serves one request and no session, so that others may build on it
+        self.prompt_length = 0  # of the latest request
         self.rule = rule
         self.bookmark: int | None = None
         self.unread_all()
@@ -54,6 +61,7 @@ class Cache:
         rule, self.progress = self.rule, Progress()
         self.rings = [Ring.fitting(rule.context, rule.keep, window) for window in self.layout.banks]
         self.block: Block | None = None
+        self._aside: SetAside | None = None
         self.lane = 0
         # Per bank, the kept keys as the graph returned them: float32 [layers, heads, keep, head size].
         shape = self.layout.heads, rule.keep, self.layout.head_size
@@ -64,6 +72,23 @@ class Cache:
     @property
     def unread(self) -> int:
         return len(self.tokens) - self.progress.length
+
+    @property
+    def slots_used(self) -> int:
+        return min(self.progress.length, self.rule.context)
+
+    def bytes_for(self, length: int | None) -> int:
+        """The memory that it can need on its way to `length` tokens; None is for ever."""
+        length = length or self.rule.context + 1
+        slots = sum(n * len(layers) for n, layers in zip(self.capacities(length), self.bank_layers, strict=True))
+        may_snapshot = self.bookmark is not None and any(ring.used(length) < length for ring in self.rings)
+        return slots * self.layout.slot_bytes * (1 + may_snapshot)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.block.nbytes // self.block.lanes if self.block else 0) + (
+            self.snapshot.nbytes if self.snapshot else 0
+        )
 
     def capacities(self, length: int) -> tuple[int, ...]:
         return tuple(ring.capacity(length) for ring in self.rings)
@@ -104,7 +129,7 @@ class Cache:
         evictions, evicted_at = (before.evictions + 1, start) if evicts else (before.evictions, before.evicted_at)
         writing = Progress(start, step.dropped, evictions, evicted_at, max(before.written, stop))
         if self.bookmark is not None and self.snapshot is None and not self._can_return(writing, self.bookmark):
-            self._take_snapshot(self.bookmark)
+            self.snapshot = self.fork(self.bookmark)
         slots = self.capacities(stop)
         if not self.block or any(needed > held for needed, held in zip(slots, self.block.slots, strict=True)):
             self.move_to(Block(self.layout, 1, slots), 0)
@@ -132,10 +157,13 @@ class Cache:
 
     def unread_from(self, length: int) -> None:
         """Goes back to `length` tokens read: in place if the slots allow, else by the snapshot, else to the start."""
+        if length < self.progress.length:
+            self.bring_back()
         length = min(length, self.progress.length)
         if self._can_return(self.progress, length):
             self.progress = dataclasses.replace(self.progress, length=length)
         elif (saved := self.snapshot) and saved.reusable(length):
+            saved.bring_back()
             saved.unread_from(length)
             self.block, self.lane, self.progress, self.snapshot = saved.block, saved.lane, saved.progress, None
             self.kept_keys, self.kept_shift = saved.kept_keys, saved.kept_shift
@@ -153,23 +181,66 @@ class Cache:
         if length != self.bookmark:
             self.snapshot, self.bookmark = None, length
 
-    def _take_snapshot(self, length: int) -> None:
-        snapshot = self.fork()
-        snapshot.unread_from(length)
-        del snapshot.tokens[:]  # it only lends its slots
-        self.snapshot = snapshot
-
     def set_rule(self, rule: Rule) -> None:
         """Another rule means other slots and other evictions, so the tokens are read again."""
         if rule != self.rule:
             self.rule = rule
             self.unread_all()
 
-    def fork(self) -> "Cache":
-        """A copy that shares no slots."""
-        twin = copy.copy(self)
-        twin.tokens, twin.kept_keys = self.tokens[:], [keys.copy() for keys in self.kept_keys]
+    def fork(self, length: int) -> "Cache":
+        """A copy of the first `length` tokens that shares no slots. It copies only the slots that it needs."""
+        read = min(length, self.progress.length)
+        self.bring_back()
+        source = self if self._can_return(self.progress, read) or not self.snapshot else self.snapshot
+        source.bring_back()
+        twin = copy.copy(source)
+        twin.tokens, twin.kept_keys = self.tokens[:length], [keys.copy() for keys in source.kept_keys]
         twin.snapshot = twin.bookmark = None
-        if self.block:
-            twin.move_to(Block(self.layout, 1, self.capacities(self.progress.length)), 0)
+        twin.unread_from(read)
+        if twin.block:
+            twin.move_to(Block(self.layout, 1, self.capacities(twin.progress.length)), 0)
         return twin
+
+    def leave_batch(self) -> None:
+        """An idle session must not keep a whole batch's buffers alive."""
+        if self.block and self.block.lanes > 1:
+            self.move_to(Block(self.layout, 1, self.capacities(self.progress.length)), 0)
+
+    def arrays(self) -> dict[str, Array]:
+        """Views of all that it has read, by name. With the rule and `progress`, they are its whole state."""
+        result = {}
+        for index, (ring, bank) in enumerate(zip(self.rings, self.block.banks if self.block else [], strict=False)):
+            used = ring.used(self.progress.length)
+            result[f"kept_keys_{index}"] = self.kept_keys[index]
+            result[f"values_{index}"] = bank.values[:, self.lane, :, :used]
+            if bank.scales is not None:
+                result[f"scales_{index}"] = bank.scales[:, self.lane, :, 0, :used]
+        return result
+
+    def adopt(self, progress: Progress, arrays: Mapping[str, Array]) -> None:
+        """Takes on a state that `arrays` gave. Raises ValueError if it does not fit."""
+        self.unread_all()
+        if not progress.length:
+            return
+        self.block, self.progress = Block(self.layout, 1, self.capacities(progress.length)), progress
+        self.kept_shift = None
+        for name, target in self.arrays().items():
+            if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (target.shape, target.dtype):
+                self.unread_all()
+                raise ValueError(f"{name} is missing or misshapen")
+            target[...] = arrays[name]
+
+    def set_aside(self, path: Path) -> None:
+        """Moves the slots to a file, and the snapshot's too, until `bring_back`."""
+        if self.snapshot and self.snapshot.block:
+            self.snapshot.set_aside(path.with_suffix(".snapshot"))
+        self._aside, self.block = SetAside(path, self.arrays()), None
+
+    def bring_back(self) -> None:
+        if aside := self._aside:
+            snapshot = self.snapshot
+            try:
+                self.adopt(self.progress, aside.load())
+                self.snapshot = snapshot
+            except (OSError, ValueError, EOFError):  # someone has cleaned the folder; the tokens are read again
+                self.unread_all()

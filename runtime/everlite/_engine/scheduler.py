@@ -1,71 +1,148 @@
 """The one loop: plan, run, commit.
 
-There is no worker thread. Whoever waits for a job takes the turn, runs one step for whichever job is due, and gives
-the turn up.
+Whoever waits for a job takes the turn, runs one step for whichever jobs are due, and gives the turn up. A thread of
+our own does that only for owners that cannot block, such as asyncio tasks.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-from everlite._engine.cache import Cache
+from everlite._engine.cache import Step
 from everlite._engine.executor import Executor
 from everlite._engine.jobs import AnyJob
-from everlite._errors import Error
+from everlite._engine.memory import Memory
+from everlite._engine.policy import Policy
+from everlite._engine.turn import Turn
+from everlite._errors import Error, QueueFullError
 
-CHUNK = 128  # most rows in a prefill step
+# A job pauses when its owner is this many chunks behind. The gap to resuming keeps the batch from changing each step.
+_PAUSE_AT, _RESUME_AT = 64, 8
+
+
+@dataclass
+class Counters:
+    steps: int = 0
+    rows: int = 0
 
 
 class Scheduler:
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
-        self.chunk = CHUNK
-        self._jobs: dict[Cache, AnyJob] = {}  # belongs to the holder of the turn
-        self._turn = threading.RLock()
+    def __init__(self, executor: Executor, memory: Memory, policy: Policy, max_active: int, max_waiting: int) -> None:
+        self.executor, self.memory, self._policy = executor, memory, policy
+        self.max_active, self._max_waiting = max_active, max_waiting
+        self.turn, self.counters = Turn(), Counters()
+        # These belong to the holder of the turn.
+        self.jobs: list[AnyJob] = []  # in order of arrival
+        self.active: list[AnyJob] = []  # those that have room in memory and are not paused
+        self.waiting = 0
+        self._driver: threading.Thread | None = None
+        self._driver_lock, self._more_to_drive = threading.Lock(), False
 
-    @contextmanager
-    def between_steps(self, cache: Cache | None = None) -> Iterator[None]:
-        """Holds the turn, so that caches can be changed. A job still running on `cache` is cancelled first."""
-        with self._turn:
-            if cache and (job := self._jobs.get(cache)):
-                job.cancelled = True
-                self._retire(job)
-            yield
+    def require_room(self) -> None:
+        self.review()
+        if self.waiting >= self._max_waiting:
+            raise QueueFullError(f"{self.waiting} requests are waiting already; try again when some have finished")
 
-    def submit(self, job: AnyJob) -> None:
+    def submit(self, *jobs: AnyJob) -> None:
         """Call it between steps."""
-        self._jobs[job.cache] = job
+        self.jobs += jobs
+        self.review(arrivals=True)
+
+    def review(self, arrivals: bool = False) -> None:
+        """Acts on what has changed: jobs that ended, were cancelled, or whose owners fell behind or caught up."""
+        changed = arrivals
+        for job in self.jobs:
+            paused = not job.runs_ahead and len(job.outbox) >= (_RESUME_AT if job.paused else _PAUSE_AT)
+            changed = changed or job.done or job.cancelled or paused != job.paused
+            job.paused = paused
+        if not changed:
+            return
+        ended = [job for job in self.jobs if job.done or job.cancelled]
+        self.jobs = [job for job in self.jobs if job not in ended]
+        for job in ended:
+            job.done = True
+            self.memory.release(job.cache)
+            if job.wake:
+                job.wake()
+        runnable = sorted((job for job in self.jobs if not job.paused), key=lambda job: -job.priority)
+        self.active = self.memory.admit(runnable[: self.max_active])
+        self.waiting = len(runnable) - len(self.active)
 
     def wait(self, job: AnyJob) -> None:
-        """Returns once the job has something in its outbox or has ended. Raises what it failed with."""
-        with self._turn:
-            while not (job.outbox or job.done):
-                self._step(job)
-            if job.done and self._jobs.get(job.cache) is job and not job.outbox:
-                self._retire(job)
-        if job.error and not job.outbox:
-            raise job.error
+        """Returns once the job has something in its outbox, or has ended."""
+        self.turn.step_until(lambda: bool(job.outbox) or job.done, self._step)
 
-    def _step(self, job: AnyJob) -> None:
-        if job.cancelled:
-            self._retire(job)
+    def _step(self) -> None:
+        self.review()
+        if not self.active:
             return
-        try:
-            step = job.cache.plan(self.chunk, job.outputs_from)
-            (outcome,) = self.executor.run([step])
-            job.cache.commit(step, outcome.rows)
-            job.accept(outcome.logits)
-        except BaseException as error:
-            job.error = Error("out of memory; lower the context") if isinstance(error, MemoryError) else error
-            self._retire(job)
+        jobs, rows = self._policy.next_step(self.active)
+        steps: dict[AnyJob, Step] = {}
+        for job in jobs:
+            with _failing([job]):
+                job.cache.bring_back()
+                steps[job] = job.cache.plan(rows, job.outputs_from)
+        outcomes = []
+        with _failing(list(steps)):
+            outcomes = self.executor.run(list(steps.values())) if steps else []
+        self.counters.steps += 1
+        for (job, step), outcome in zip(steps.items(), outcomes, strict=False):
+            # Until here an interrupt loses nothing. From here it would leave the job half advanced.
+            with _failing([job], interrupts_too=True):
+                self.counters.rows += len(step.tokens)
+                job.cache.commit(step, outcome.rows)
+                job.accept(outcome.logits)
+            if job.wake and job.outbox:
+                job.wake()
+        if any(job.done for job in jobs):
+            self.review()
 
-    def _retire(self, job: AnyJob) -> None:
-        if job.outbox or not job.done:
-            job.outbox.clear()
-            job.abandon()
-        job.done = True
-        del self._jobs[job.cache]
+    def drive_in_background(self) -> None:
+        """Has a thread run steps for as long as a job with `wake` set can advance. Never blocks."""
+        with self._driver_lock:
+            self._more_to_drive = True
+            if not self._driver:
+                self._driver = threading.Thread(target=self._drive, name="everlite-steps", daemon=True)
+                self._driver.start()
+
+    def _drive(self) -> None:
+        def idle() -> bool:
+            return not any(job.wake and (job.cancelled or not job.paused or not job.outbox) for job in self.jobs)
+
+        while True:
+            with self._driver_lock:
+                if not self._more_to_drive:
+                    self._driver = None
+                    return
+                self._more_to_drive = False
+            self.turn.step_until(idle, self._step)
 
     def close(self) -> None:
-        with self._turn:
+        with self.turn.between_steps():
+            for job in self.jobs:
+                job.error, job.done = Error("the model is closed; load it again"), True
+            self.review()
+            self.memory.close()
             self.executor.model.close()
+
+
+@contextmanager
+def _failing(jobs: Sequence[AnyJob], interrupts_too: bool = False) -> Iterator[None]:
+    """Hands a failure to the jobs that it concerns. The thread that met it may be running another's step."""
+    try:
+        yield
+    except BaseException as error:
+        ordinary = isinstance(error, Exception)
+        for job in jobs if ordinary or interrupts_too else ():
+            job.cache.unread_from(job.cache.progress.length)  # in case a commit stopped half way
+            job.error = _reported(error)
+            job.done = True
+        if not ordinary:
+            raise
+
+
+def _reported(error: BaseException) -> Exception:
+    if isinstance(error, MemoryError):
+        return Error("out of memory; lower the context, or the memory allowed for caches")
+    return error if isinstance(error, Exception) else Error("the step was interrupted")

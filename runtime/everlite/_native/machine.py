@@ -25,6 +25,13 @@ def default_threads() -> int:
     return min(cores, _MAX_DEFAULT_THREADS)
 
 
+def total_memory() -> int | None:
+    """Bytes."""
+    with suppress(AttributeError, ValueError, OSError):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return None
+
+
 def processor() -> str:
     """Differs between any two processors for which XNNPACK may pick different kernels."""
     facts = {line for line in _lines("/proc/cpuinfo") if line.split(":")[0].strip() in _CPU_FIELDS}

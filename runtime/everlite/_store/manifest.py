@@ -64,6 +64,11 @@ class CacheLayout:
             _require(layer.window is None or layer.window > 0, "a layer's window is empty")
 
     @property
+    def slot_bytes(self) -> int:
+        """One token's key and value in one layer."""
+        return 2 * self.heads * (self.head_size + 4 if self.dtype == "int8" else 4 * self.head_size)
+
+    @property
     def banks(self) -> dict[int | None, list[int]]:
         """Window -> the layers that have it. They share one mask and one number of slots."""
         windows = dict.fromkeys(layer.window for layer in self.layers)

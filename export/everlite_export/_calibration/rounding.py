@@ -1,0 +1,50 @@
+"""Rounding that minds the product instead of the weights (GPTQ; Frantar et al., 2022)."""
+
+import os
+
+import numpy as np
+
+from everlite_export._tflite.graph import Array, DType
+from everlite_export._weights.quantize import LIMITS, row_scales
+
+_DAMPING = float(
+    os.environ.get("DAMP", 0.02)
+)  # of the inputs' mean energy; keeps the result from leaning on chance correlations in the text
+_CORRECTION = float(
+    os.environ.get("CORR", 0.5)
+)  # share of the earlier layers' error that a matrix tries to undo; all of it would overfit
+_BLOCK = 32
+
+
+class Rounder:
+    """Rounds a column at a time, and moves each error onto the later columns whose inputs can stand in for it."""
+
+    def __init__(self, exact: Array, rough: Array) -> None:
+        """The inputs [rows, width] in the float model, and in the model as it is quantised so far."""
+        gram = (rough.T @ rough).astype(np.float64)
+        gram[np.diag_indices_from(gram)] += _DAMPING * gram.diagonal().mean() + 1e-20
+        inverse = np.linalg.inv(gram)
+        # Least squares: the change to any row of weights that brings its outputs on `rough` nearest to the true ones.
+        self._correction = _CORRECTION * ((exact - rough).T @ rough) @ inverse.astype(np.float32)
+        self._order = np.argsort(-gram.diagonal(), kind="stable")  # the loudest inputs first, while most can help
+        lower = np.linalg.cholesky(inverse[np.ix_(self._order, self._order)])
+        self._spread = (lower / lower.diagonal()).astype(np.float32)  # [later column, column]
+
+    def round(self, weights: Array, dtype: DType) -> tuple[Array, Array]:
+        """Integers [outputs, inputs] and scales [outputs]. Rows do not depend on each other."""
+        weights = weights + weights @ self._correction
+        scales, (low, high) = (
+            row_scales(weights, dtype) * float(os.environ.get("WID", 1) if dtype == "int4" else 1),
+            LIMITS[dtype],
+        )
+        columns = np.ascontiguousarray((weights / scales[:, None]).T[self._order])
+        integers = np.empty(columns.shape, np.int8)
+        for start in range(0, len(columns), _BLOCK):
+            stop = min(start + _BLOCK, len(columns))
+            # A column that is done holds its error.
+            columns[start:stop] -= self._spread[start:stop, :start] @ columns[:start]
+            for at in range(start, stop):
+                wanted = columns[at] - self._spread[at, start:at] @ columns[start:at]
+                integers[self._order[at]] = nearest = np.minimum(np.maximum(np.rint(wanted), low), high)
+                columns[at] = wanted - nearest
+        return np.ascontiguousarray(integers.T), scales

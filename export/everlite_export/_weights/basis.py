@@ -1,0 +1,109 @@
+"""Changes the basis of each product's inputs, so that rounding costs less. In float32 it changes nothing.
+
+XNNPACK gives a whole row of inputs one scale, and we give a whole row of weights one, so a few large channels cost
+all the others their precision. Two things even the channels out: a factor for each, which shares the imbalance
+between inputs and weights, and then a Hadamard transform on each block of channels, which spreads what is left.
+The residual stream keeps the checkpoint's own basis.
+"""
+
+import math
+
+import numpy as np
+
+from everlite_export._decoder.nodes import Activation, Attend, Embed, Linear, Mix, Multiply, Network, Node, scaled
+from everlite_export._tflite.graph import Array
+from everlite_export._weights.matrix import Change, Matrix
+
+_FOLDED_BLOCK = 128  # for transforms that are folded into weights, or run once in a step
+_WIDEST_FACTOR = 32
+
+
+def _hadamard(width: int, most: int) -> Array:
+    """An orthogonal matrix whose entries are all equally large: the biggest up to `most` whose size divides `width`."""
+    size, matrix = math.gcd(width, most), np.ones((1, 1), np.float32)
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    # Fixed, irregular signs: without them, an offset shared by all channels would pile up in the first.
+    signs = np.where(np.arange(size) ** 3 % 251 % 2, -1, 1)
+    return (signs[:, None] * matrix / math.sqrt(size)).astype(np.float32)
+
+
+def _blockwise(matrix: Array) -> Change:
+    return lambda x: (x.reshape(-1, len(matrix)) @ matrix).reshape(x.shape)
+
+
+def _norms(matrices: list[Matrix]) -> tuple[Array, list[Array]]:
+    """Of the columns, with every row made equally long, as its own scale will make it; and of each matrix's rows."""
+    columns, rows = np.zeros(matrices[0].shape[1]), []
+    for matrix in matrices:
+        parts = []
+        for band in matrix.bands():
+            squares = np.square(band)
+            parts.append(squares.sum(axis=1))
+            columns += (1 / (parts[-1] + 1e-20)) @ squares
+        rows.append(np.sqrt(np.concatenate(parts)))
+    return np.sqrt(columns), rows
+
+
+def _tamed(factors: Array) -> Array:
+    """Centred on 1 and bounded, since a dead channel would ask for a factor of zero or infinity."""
+    centre = np.median(factors) or 1
+    return np.asarray((factors / centre).clip(1 / _WIDEST_FACTOR, _WIDEST_FACTOR), np.float32)
+
+
+class _Pass:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.row_norms: dict[Node, Array] = {}  # how large each output of a product tends to be
+        # The transform's share of a step shrinks as the model widens, so wider models get larger blocks.
+        self.block = min(max(32, 1 << (network.hidden.width // 32).bit_length()), _FOLDED_BLOCK)
+
+    def values(self, attend: Attend, readers: list[Linear], values: Linear) -> None:
+        """Attention is linear in its values, so their transform folds into the weights on both sides."""
+        change = _blockwise(_hadamard(attend.head_size, _FOLDED_BLOCK))
+        values.change_outputs(change)
+        for reader in readers:
+            reader.matrix = reader.matrix.on_inputs(change)
+
+    def tied(self, embed: Embed, head: Linear) -> None:
+        """One table serves both ends, so each look-up is transformed back."""
+        mix = _hadamard(embed.width, _FOLDED_BLOCK)
+        embed.table = head.matrix = embed.table.on_inputs(_blockwise(mix))
+        head.inputs = [Mix(head.inputs, embed.width, mix)]
+        self.network.replace(embed, Mix([embed], embed.width, mix.T))
+
+    def inputs(self, source: Node, readers: list[Linear]) -> None:
+        columns, rows = _norms([reader.matrix for reader in readers])
+        self.row_norms.update(zip(readers, rows, strict=True))
+        match source:
+            case Multiply(inputs=[Activation(inputs=[Linear() as gate]), Linear() as up]) if self.alone(source, up):
+                # A gated unit's size can be told from its weights, and its factor costs nothing at run time.
+                factors = _tamed(np.sqrt(columns / (self.row_norms[gate] * self.row_norms[up] + 1e-20)))
+                up.scale_outputs(factors)
+            case _:
+                factors = _tamed(columns**0.75)
+                source = scaled(source, factors)
+        mix = _hadamard(source.width, self.block)
+        mixed = Mix([source], source.width, mix) if len(mix) > 1 else source
+        for reader in readers:
+            reader.matrix = reader.matrix.scaled_columns(1 / factors).on_inputs(_blockwise(mix))
+            reader.inputs = [mixed]
+
+    def alone(self, *nodes: Node) -> bool:
+        """Whether each has one user, so that it can be changed for that user's sake."""
+        return all(len(self.network.users[node]) == 1 for node in nodes)
+
+
+def change_basis(network: Network) -> None:
+    """Expects the norms' gains to be folded into the weights."""
+    order, change = network.nodes(), _Pass(network)
+    embeds = {node.table: node for node in order if isinstance(node, Embed)}
+    groups = {node: [user for user in network.users[node] if isinstance(user, Linear)] for node in order}
+    for source, readers in groups.items():
+        match source, readers:
+            case _, [head] if head.matrix in embeds:
+                change.tied(embeds[head.matrix], head)
+            case Attend(inputs=[_, _, Linear() as values]) as attend, [_] if change.alone(source, values):
+                change.values(attend, readers, values)
+            case _, [_, *_]:
+                change.inputs(source, readers)
