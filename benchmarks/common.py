@@ -1,10 +1,14 @@
 """What the benchmarks share: flags, interleaving, and tables."""
 
+import os
 import platform
 import statistics
+import subprocess
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,6 +25,27 @@ THREADS = flags.DEFINE_integer("threads", 2, "Threads for every contestant.")
 CONTEXT, DECODED = 2048, 64
 
 Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Run:
+    output: str
+    seconds: float
+    megabytes: float  # peak resident memory
+
+
+def run(*command: str | Path) -> Run:
+    """Runs a command to its end, showing its output only if it fails."""
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert process.stdout
+    with process.stdout:
+        output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"{output}\nfailed: {' '.join(map(str, command))}")
+    return Run(output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
 
 
 def work_folder() -> Path:

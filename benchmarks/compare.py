@@ -7,8 +7,8 @@ from absl import app, flags
 
 import everlite
 import everlite_export
-from common import CONTEXT, DECODED, MODEL, THREADS, interleaved, measure, print_machine, print_table, work_folder
-from peers import Peers, run
+from common import CONTEXT, DECODED, MODEL, THREADS, interleaved, measure, print_machine, print_table, run, work_folder
+from peers import Peers
 
 EXPORTS = flags.DEFINE_bool("exports", True, "Also compare the exporters, which takes a few minutes.")
 

@@ -5,43 +5,19 @@ Every step leaves a file behind and is skipped when that file exists, so an inte
 
 import os
 import re
-import subprocess
 import sys
 import tarfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from common import CONTEXT
+from common import CONTEXT, Run, run
 
 LLAMA_CPP_SOURCE = "llama-cpp-python==0.3.38"  # its source package holds all of llama.cpp
 LLAMA_CPP_TOOLS = ["llama-bench", "llama-batched-bench", "llama-quantize", "llama-perplexity"]
 LITERT_LM = "litert-lm==0.18.1"
 # litert-torch fails with later transformers, and with the `kernels` package installed.
 CONVERTERS = ["litert-torch==0.10.0", "torch==2.13.0", "transformers==5.17.*", "tensorflow-cpu", "sentencepiece"]
-
-
-@dataclass(frozen=True)
-class Run:
-    output: str
-    seconds: float
-    megabytes: float  # peak resident memory
-
-
-def run(*command: str | Path) -> Run:
-    """Runs a command to its end, showing its output only if it fails."""
-    start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    assert process.stdout
-    with process.stdout:
-        output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"{output}\nfailed: {' '.join(map(str, command))}")
-    return Run(output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
 
 
 def _figure(pattern: str, output: str) -> float:

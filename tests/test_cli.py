@@ -4,13 +4,14 @@ import pty
 import select
 import signal
 import subprocess
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import tiny
 from commands import COMMAND, everlite, refused
-from everlite import load
+from everlite import describe_bundle, load
 from everlite_cli.main import COMMANDS
 from reference import kl, log_softmax
 
@@ -110,6 +111,43 @@ def test_eval_scores_the_second_half_of_each_piece(make, model):
     assert report["kl"] == pytest.approx(kl(exact, rough), rel=0.1)
     assert 0 < report["kl_error"] < report["kl"]
     assert 0.8 < report["same_top_token"] <= 1
+
+
+def test_eval_draws_a_stream_with_and_without_kept_tokens(bundle, tmp_path):
+    flags = ["--stream", "-c", 64, "--reference-keep", 0, "--plot", tmp_path / "loss.svg", "--json"]
+    report = json.loads(everlite("eval", bundle, *flags, stdin=TEXT.encode()).stdout)
+    picture = ElementTree.parse(tmp_path / "loss.svg")
+    first, second = (line.get("points").split() for line in picture.findall("{*}polyline"))
+    assert first[:8] == second[:8]  # before the first eviction
+    assert first[-8:] != second[-8:]
+    assert f"keep 0 (reference): perplexity {report['reference_perplexity']:.2f}" in "".join(
+        picture.getroot().itertext()
+    )
+
+
+def test_export_takes_calibration_text_in_either_spelling(make, tmp_path):
+    (text := tmp_path / "text").write_text(TEXT * 3)
+    for flags in (["--calibrate", text], [f"--calibrate={text}"]):
+        path = everlite("export", make().checkpoint, *flags, "-o", tmp_path / "b").stdout.strip()
+        assert describe_bundle(path).options["calibrate"].startswith("text with sha256")
+
+
+def test_a_session_file_resumes_a_chat_in_a_new_process(bundle, tmp_path):
+    flags = ["--session", tmp_path / "chat", "-c", 64, "-n", 30, "--ignore-stop-tokens"]
+    session = load(bundle, 64).session()
+    for text in ("hello", "go on", "more"):
+        expected = session.generate(tiny.user(text), 30, ignore_stop_tokens=True).text
+        assert everlite("run", bundle, text, *flags).stdout.removesuffix("\n") == expected.removesuffix("\n")
+    assert session.evictions
+    refused("run", bundle, "hi", "--session", tmp_path / "chat", saying="saved with context 64")
+
+
+def test_run_follows_a_json_schema(bundle, tmp_path):
+    schema = '{"type": "array", "items": {"enum": ["é", "b"]}, "minItems": 2, "maxItems": 2}'
+    (tmp_path / "schema.json").write_text(schema, "utf-8-sig")
+    for given in (schema, tmp_path / "schema.json"):
+        first, second = json.loads(everlite("run", bundle, "hi", "--json-schema", given).stdout)
+        assert {first, second} <= {"é", "b"}
 
 
 def test_eval_of_a_stream_evicts(bundle, tmp_path):

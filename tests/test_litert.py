@@ -1,6 +1,5 @@
 """The graphs under LiteRT itself."""
 
-import ctypes
 import json
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 
 import everlite
 import tiny
-from everlite._native import litert
+from delegation import outside_xnnpack
 
 STOCK_RUN = """
 import json, sys, numpy as np
@@ -45,20 +44,6 @@ def test_the_stock_compiled_model_gives_the_same_logits(make, weights):
     assert done.returncode == 0, done.stderr
     expected = everlite.load(bundle).session().logits([7])
     np.testing.assert_allclose(json.loads(done.stdout), [expected[0]] * 2, atol=1e-4)
-
-
-def outside_xnnpack(bundle):
-    """LiteRT's own counts of the operators that XNNPACK did not take, and of the pieces that it took the rest in."""
-    if not hasattr(litert._library(), "LiteRtCompiledModelGetDelegationMetrics"):
-        pytest.skip("LiteRT reports delegation from 2.4 on")
-    model = litert.CompiledModel(bundle / "model.tflite", 1)
-    metrics = litert._create("CompiledModelGetDelegationMetrics", model._compiled)
-    xnnpack = litert._create("GetDelegationMetricsAccelerator", metrics, ctypes.c_size_t(0))
-    total, taken, pieces = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    litert._call("GetDelegationMetricsTotalNodeCount", metrics, ctypes.byref(total))
-    litert._call("GetAcceleratorDelegationMetricsDelegatedNodeCount", xnnpack, ctypes.byref(taken))
-    litert._call("GetAcceleratorDelegationMetricsPartitionCount", xnnpack, ctypes.byref(pieces))
-    return total.value - taken.value, pieces.value
 
 
 @pytest.mark.parametrize("weights", ["float32", "int8"])

@@ -1,6 +1,7 @@
 """Against transformers, the oracle. Run with `pytest -m oracle`."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tiny
 from commands import everlite as command
 from conftest import SMOLLM2
 from everlite._text.sampling import Sampler, Sampling
+from everlite_export import export
 from reference import kl
 
 pytestmark = pytest.mark.oracle
@@ -66,6 +68,63 @@ def test_tiny_llamas(make, options):
     np.testing.assert_allclose(
         prefill_then_decode(made.bundle, ids), their_logits(made.checkpoint, ids), atol=2e-3, rtol=0
     )
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_families(make, tmp_path, name):
+    from transformers import AutoConfig
+
+    made, ids = make(**tiny.FAMILIES[name]), tiny.tokens(200)
+    expected = their_logits(made.checkpoint, ids)
+    np.testing.assert_allclose(prefill_then_decode(made.bundle, ids), expected, atol=2e-3, rtol=0)
+    # The same config, as today's transformers spells it.
+    respelled = shutil.copytree(made.checkpoint, tmp_path / "checkpoint")
+    AutoConfig.from_pretrained(made.checkpoint).save_pretrained(respelled)
+    bundle = export(respelled, tmp_path / "bundle", "float32")
+    np.testing.assert_allclose(prefill_then_decode(bundle, ids), expected, atol=2e-3, rtol=0)
+
+
+def test_longrope_uses_its_short_factors_in_a_short_context(make):
+    made, ids = make(**tiny.FAMILIES["phi4-mini"]), tiny.tokens(64)
+    expected = their_logits(made.checkpoint, ids)
+    np.testing.assert_allclose(prefill_then_decode(made.bundle, ids, context=64), expected, atol=2e-3, rtol=0)
+    assert np.abs(prefill_then_decode(made.bundle, ids, context=65) - expected).max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("linear", {"target_modules": ["q_proj", "v_proj"]}),
+        (
+            "phi3",
+            {
+                "target_modules": "all-linear",
+                "use_rslora": True,
+                "rank_pattern": {"o_proj": 2},
+                "alpha_pattern": {"1.mlp.down_proj": 3},
+            },
+        ),
+        ("qwen2", {"target_modules": ["k_proj", "up_proj"], "use_dora": True, "bias": "all"}),
+        ("mistral", {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["lm_head", "model.norm"]}),
+    ],
+)
+def test_a_merged_adapter_equals_peft(make, tmp_path, family, options):
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    made, ids = make(**tiny.FAMILIES[family]), tiny.tokens(60)
+    base = AutoModelForCausalLM.from_pretrained(made.checkpoint, dtype=torch.float32)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **options)).eval()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in (p for p in model.parameters() if p.requires_grad):
+            parameter += 0.05 * torch.randn_like(parameter)
+        expected = model(torch.tensor([ids])).logits[0].numpy()
+    model.save_pretrained(tmp_path / "adapter")
+    bundle = export(made.checkpoint, tmp_path / "bundle", "float32", lora=tmp_path / "adapter")
+    np.testing.assert_allclose(prefill_then_decode(bundle, ids), expected, atol=2e-3, rtol=0)
+    assert np.abs(prefill_then_decode(made.bundle, ids) - expected).max() > 0.1
 
 
 def test_one_layer_with_eviction_equals_transformers_on_the_kept_tokens(make):
@@ -154,3 +213,12 @@ def test_smollm2_int8_cache_adds_little_even_after_a_thousand_evictions(smollm2,
         session.feed(ids[256:-512])
         assert session.evictions == 1000
     assert 0 < kl(*(session.logits(ids[-512:]) for session in sessions)) < 0.001
+
+
+@pytest.mark.parametrize(("weights", "most_kl", "megabytes"), [("int8", 0.005, 150), ("int4", 0.11, 95)])
+def test_smollm2_quantised(smollm2, data, weights, most_kl, megabytes):
+    bundle, flags = smollm2(weights=weights), ["--reference", smollm2(weights="float32"), "--json"]
+    report = json.loads(command("eval", bundle, data / "text/time-machine.txt", *flags).stdout)
+    assert report["reference_perplexity"] == pytest.approx(22.034, abs=0.001)  # as llama.cpp measures it
+    assert report["kl"] <= most_kl
+    assert everlite.describe_bundle(bundle).size <= megabytes * 1e6

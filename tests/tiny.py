@@ -7,7 +7,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 SPECIALS = ["<s>", "<|im_start|>", "<|im_end|>"]
-BOS, IM_START, IM_END = 256, 257, 258
+TAGS = ["<tool_call>", "</think>"]  # added tokens that are not special, as in Qwen3
+BOS, IM_START, IM_END, TOOL_CALL, END_THINK = range(256, 261)
 VOCABULARY = 264  # wider than the tokenizer, as real models often are
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -30,17 +31,111 @@ CONFIG = {
 }
 
 
+SHORT = {"max_position_embeddings": 512, "original_max_position_embeddings": 64}
+LONGROPE = {"short_factor": [1, 1.1, 1.2, 1.3, 1.5, 2], "long_factor": [1, 1.5, 2, 4, 6, 8]}
+GEMMA = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 3,
+    "head_dim": 24,
+    "query_pre_attn_scalar": 12,
+    "sliding_window": 10,
+}
+SLIDING = {"use_sliding_window": True, "sliding_window": 10}
+# Each family with settings that are not its defaults, in the old and the new spelling of config.json.
+FAMILIES = {
+    "llama3": {
+        "rope_theta": 5e3,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "linear": {"rope_scaling": {"type": "linear", "factor": 3.0}},
+    "dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}},
+    "yarn": {
+        "max_position_embeddings": 512,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e3,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
+    },
+    "yarn-tuned": {
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 64.0,
+            "original_max_position_embeddings": 128,
+            "beta_fast": 8.0,
+            "beta_slow": 0.5,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.5,
+            "truncate": False,
+        }
+    },
+    "mistral": {"model_type": "mistral", "head_dim": 24, "sliding_window": 10, "tie_word_embeddings": False},
+    "mistral-global": {"model_type": "mistral", "sliding_window": None},
+    "qwen2": {"model_type": "qwen2", "rope_theta": 1e6, "max_window_layers": 1, **SLIDING},
+    "qwen2-unused-window": {"model_type": "qwen2", "sliding_window": 10, "max_window_layers": 0, "use_mrope": False},
+    "qwen3": {
+        "model_type": "qwen3",
+        "head_dim": 24,
+        "attention_bias": True,
+        "tie_word_embeddings": False,
+        "layer_types": ["sliding_attention", "full_attention"],
+        **SLIDING,
+    },
+    "gemma3": GEMMA
+    | {
+        "sliding_window_pattern": 3,
+        "rope_theta": 2e4,
+        "rope_local_base_freq": 100.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma3-new": GEMMA
+    | {
+        "attention_bias": True,
+        "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 5e4},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        },
+    },
+    "phi3": {"model_type": "phi3", "sliding_window": 10, "tie_word_embeddings": False},
+    "phi4-mini": {
+        "model_type": "phi3",
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": {"type": "longrope", **LONGROPE},
+        **SHORT,
+    },
+    "smollm3": {
+        "model_type": "smollm3",
+        "num_hidden_layers": 3,
+        "no_rope_layer_interval": 2,
+        "mlp_bias": True,
+        **SLIDING,
+    },
+    "smollm3-listed": {"model_type": "smollm3", "head_dim": 24, "no_rope_layers": [0, 1], "attention_bias": True},
+}
+
+
 def tokenizer_json():
     """Token i is byte i, so most characters outside ASCII take several tokens."""
     plain = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = iter(range(256, 512))
     vocabulary = {chr(byte if byte in plain else next(others)): byte for byte in range(256)}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     bos, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
     return {
         "version": "1.0",
-        "added_tokens": [{"id": 256 + i, "content": token, **flags} for i, token in enumerate(SPECIALS)],
+        "added_tokens": [
+            {"id": i, "content": t, "special": t in SPECIALS, **flags} for i, t in enumerate(SPECIALS + TAGS, 256)
+        ],
         "normalizer": None,
         "pre_tokenizer": byte_level,
         "post_processor": {

@@ -20,12 +20,17 @@ def _read_message() -> str:
     return "\n".join(lines).removesuffix(_FENCE).strip()
 
 
-def converse(new_session: Callable[[], everlite.Session], answer: Callable[[everlite.Session, str], None]) -> None:
+def converse(
+    session: everlite.Session,
+    new_session: Callable[[], everlite.Session],
+    answer: Callable[[everlite.Session, str], None],
+) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and history)
 
-    session = new_session()
     print(_HELP, file=sys.stderr)
+    if session.tokens:
+        print(f"Resuming after {len(session.tokens)} tokens.", file=sys.stderr)
     while True:
         try:
             message = _read_message()

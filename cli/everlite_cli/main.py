@@ -18,6 +18,7 @@ from everlite_cli import usage
 COMMANDS = {
     "run": "answer a prompt or standard input, or open a chat",
     "export": "turn a Hugging Face checkpoint into a bundle",
+    "serve": "serve models over the OpenAI API, with a chat page",
     "bench": "measure prefill and decode speed",
     "eval": "measure perplexity, and KL divergence from a reference",
     "list": "list the exported models",

@@ -1,6 +1,7 @@
 """The flags and steps that every command which loads a model shares."""
 
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
@@ -27,5 +28,6 @@ def resolve(model: str) -> Path:
     return everlite.find_bundle(model) or everlite_export.export(model)
 
 
-def load(model: str, values: flags.FlagValues) -> everlite.Model:
-    return everlite.load(resolve(model), values.context, values.keep, values.drop, values.on_full, values.threads)
+def load(model: str, values: flags.FlagValues, **changes: Any) -> everlite.Model:
+    settings = {name: values[name].value for name in ("context", "keep", "drop", "on_full", "threads")}
+    return everlite.load(resolve(model), **settings | changes)

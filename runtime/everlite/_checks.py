@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -20,6 +21,16 @@ def number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= high and not value < low:
         return float(value)
     raise Error(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}")
+
+
+def nesting(name: str, value: object, most: int) -> None:
+    level = [value]
+    for _ in range(most + 1):
+        containers = [item for item in level if isinstance(item, Mapping | list | tuple)]
+        if not containers:
+            return
+        level = [child for item in containers for child in (item.values() if isinstance(item, Mapping) else item)]
+    raise Error(f"{name} is nested more than {most} deep, which is the limit")
 
 
 def token_ids(ids: object, vocabulary: int) -> list[int]:

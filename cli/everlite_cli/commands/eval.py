@@ -6,13 +6,14 @@ llama.cpp does. With --stream the text is one stream, evicting as it goes, and e
 
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from absl import flags
 from tqdm import tqdm
 
 import everlite
-from everlite_cli import models, report, scoring
+from everlite_cli import models, plot, report, scoring
 
 USAGE = "MODEL [FILE]"
 
@@ -22,6 +23,9 @@ _DEFAULT_PIECES = 8
 def define(values: flags.FlagValues) -> None:
     here: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_string("reference", None, "The model to compare with, such as MODEL:float32.", **here)
+    keep = "--keep for the reference, which is MODEL itself unless --reference is given."
+    flags.DEFINE_integer("reference_keep", None, keep, **here)
+    flags.DEFINE_string("plot", None, "Draw loss against position into this .svg file.", **here)
     flags.DEFINE_bool("stream", False, "Read the text as one stream.", **here)
     flags.DEFINE_integer("piece", 512, "Tokens in a piece.", lower_bound=4, **here)
     most = f"Most tokens to read. Default: {_DEFAULT_PIECES} pieces, or with --stream the whole text."
@@ -43,13 +47,25 @@ def _pieces(model: everlite.Model, text: str, values: flags.FlagValues) -> list[
     return [bos + ids[at + len(bos) : at + size] for at in range(0, len(ids) - size + 1, size)]
 
 
+def _label(model: everlite.Model, is_reference: bool) -> str:
+    info = everlite.describe_bundle(model.path)
+    label = f"{info.source.split('/')[-1]}, {info.options['weights']}, keep {model.keep}"
+    return f"{label} (reference)" if is_reference else label
+
+
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     name, *files = arguments
     if not files and sys.stdin.isatty():
         raise everlite.Error("there is no text to score; name a file, or pipe one in")
+    picture = Path(values.plot) if values.plot else None
+    if picture and (picture.suffix.lower() != ".svg" or not picture.parent.is_dir()):
+        raise everlite.Error(f"--plot must name an .svg file in a folder that exists, not {picture}")
     text = everlite.read_text(files[0] if files and files != ["-"] else sys.stdin.buffer)
     with ExitStack() as stack:
-        loaded = [stack.enter_context(models.load(model, values)) for model in (name, values.reference) if model]
+        keep = values.keep if values.reference_keep is None else values.reference_keep
+        compared = values.reference or values.reference_keep is not None
+        wanted = [(name, values.keep), (values.reference or name, keep)][: 1 + bool(compared)]
+        loaded = [stack.enter_context(models.load(model, values, keep=kept)) for model, kept in wanted]
         if len({(everlite.describe_bundle(m.path).vocabulary, *m.tokenizer.encode(text[:10_000])) for m in loaded}) > 1:
             raise everlite.Error("the reference has another tokenizer; compare exports of the same checkpoint")
         pieces, scores = _pieces(loaded[0], text, values), scoring.Scores()
@@ -57,3 +73,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
             for piece in pieces:
                 scoring.score(scores, loaded, piece, 0 if values.stream else len(piece) // 2, progress.update)
     report.record(scores.summary(), values.json)
+    if picture:
+        losses = [scores.losses, scores.reference_losses]
+        series = {_label(model, bool(i)): losses[i] for i, model in enumerate(loaded)}
+        plot.save(picture, plot.loss_by_position(scores.positions, series))

@@ -1,5 +1,6 @@
 """Turns MODEL, a hub id or a checkpoint folder, into a bundle, and prints the bundle's path."""
 
+import os
 from typing import Any
 
 from absl import flags
@@ -23,6 +24,8 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     model, *text = arguments
+    if text and os.path.isfile(model):  # noqa: PTH113 (`--calibrate TEXT` came first)
+        model, text = text[-1], [model, *text[:-1]]
     if len(text) > bool(values.calibrate):
         raise everlite.Error(f"there is one argument too many, {text[-1]!r}; the output folder goes after -o")
     calibrate = text[0] if text else values.calibrate

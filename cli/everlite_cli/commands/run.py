@@ -3,9 +3,11 @@
 MODEL is a bundle, a checkpoint folder or a hub id. The last two are exported on first use.
 """
 
+import json
 import os
 import select
 import sys
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -39,6 +41,8 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("seed", None, "Makes sampling repeatable.", **here)
     flags.DEFINE_multi_string("stop", None, "End the answer before this text. May be given several times.", **here)
     flags.DEFINE_bool("ignore_stop_tokens", False, "Write on past the model's own end of text.", **here)
+    flags.DEFINE_string("json_schema", None, "Hold the answer to a JSON schema: a file, or the schema itself.", **here)
+    flags.DEFINE_string("session", None, "Resume the conversation in this file, and save it after each answer.", **here)
     flags.DEFINE_bool("quiet", False, "Print no statistics.", short_name="q", **here)
     models.define_loading(values)
 
@@ -55,6 +59,13 @@ def _waiting_text() -> str:
     return everlite.read_text(sys.stdin.buffer)
 
 
+def _schema(argument: str) -> object:
+    try:
+        return json.loads(argument if argument.lstrip().startswith("{") else everlite.read_text(argument))
+    except (ValueError, RecursionError) as error:
+        raise everlite.Error(f"--json-schema is not valid JSON: {error}") from None
+
+
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     name, *words = arguments
     if len(prompts := [word for word in words if word != "-"]) > 1:
@@ -66,18 +77,30 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     options: Any = {key: values[key].value for key in [*_NUMBERS, "top_k", "seed", "stop", "ignore_stop_tokens"]}
     limit = None if values.max_tokens == -1 else values.max_tokens
 
+    options["json_schema"] = None if values.json_schema is None else _schema(values.json_schema)
+    saved = Path(values.session) if values.session else None
+
     def answer(session: everlite.Session, text: str) -> None:
-        first = values.system is not None and not session.messages
-        messages = [{"role": "system", "content": values.system}] * first + [{"role": "user", "content": text}]
-        stream = session.stream(text if raw else messages, limit, temperature=values.temp, **options)
-        terminal.show_answer(stream, values.quiet)
+        history = session.messages
+        if values.system is not None:
+            history = [{"role": "system", "content": values.system}, *(m for m in history if m["role"] != "system")]
+        prompt = text if raw else [*history, {"role": "user", "content": text}]
+        stream = session.stream(prompt, limit, temperature=values.temp, **options)
+        try:
+            terminal.show_answer(stream, values.quiet)
+        finally:
+            if saved:
+                session.save(saved)
 
     with models.load(str(bundle), values) as model:
+        session = model.restore(saved) if saved and saved.exists() and saved.stat().st_size else model.session()
+        if session.tokens and raw == bool(session.messages):
+            raise everlite.Error(f"{saved} holds {'a chat; leave out' if raw else 'plain text; add'} --raw")
         if not words and sys.stdin.isatty():
-            chat.converse(model.session, answer)
+            chat.converse(session, model.session, answer)
             return
         piped = everlite.read_text(sys.stdin.buffer) if "-" in words or not prompts else _waiting_text()
         text = "\n\n".join(part for part in (piped if raw else piped.rstrip("\n"), *prompts) if part)
         if not text.strip():
             raise everlite.Error("the prompt is empty; give one as an argument or on standard input")
-        answer(model.session(), text)
+        answer(session, text)

@@ -1,18 +1,12 @@
 """Rounding that minds the product instead of the weights (GPTQ; Frantar et al., 2022)."""
 
-import os
-
 import numpy as np
 
 from everlite_export._tflite.graph import Array, DType
 from everlite_export._weights.quantize import LIMITS, row_scales
 
-_DAMPING = float(
-    os.environ.get("DAMP", 0.02)
-)  # of the inputs' mean energy; keeps the result from leaning on chance correlations in the text
-_CORRECTION = float(
-    os.environ.get("CORR", 0.5)
-)  # share of the earlier layers' error that a matrix tries to undo; all of it would overfit
+_DAMPING = 0.02  # of the inputs' mean energy; keeps the result from leaning on chance correlations in the text
+_CORRECTION = 0.5  # share of the earlier layers' error that a matrix tries to undo; less than all, for the same reason
 _BLOCK = 32
 
 
@@ -33,10 +27,7 @@ class Rounder:
     def round(self, weights: Array, dtype: DType) -> tuple[Array, Array]:
         """Integers [outputs, inputs] and scales [outputs]. Rows do not depend on each other."""
         weights = weights + weights @ self._correction
-        scales, (low, high) = (
-            row_scales(weights, dtype) * float(os.environ.get("WID", 1) if dtype == "int4" else 1),
-            LIMITS[dtype],
-        )
+        scales, (low, high) = row_scales(weights, dtype), LIMITS[dtype]
         columns = np.ascontiguousarray((weights / scales[:, None]).T[self._order])
         integers = np.empty(columns.shape, np.int8)
         for start in range(0, len(columns), _BLOCK):

@@ -20,7 +20,9 @@ class Generation(Job[Chunk]):
         super().__init__(cache, len(cache.tokens) - 1, final_length, settings.priority)
         self._settings, self._detokenizer = settings, detokenizer
         self._sampler, self._stops = Sampler(settings.sampling), StopStrings(settings.stop_strings)
-        self._start, self._answer_at, self._before = start, len(cache.tokens), cache.progress
+        self._answer_at, self._before = len(cache.tokens), cache.progress
+        self._constraint = settings.constraint and settings.constraint.copy()
+        self.prompt_tokens, self.cached_tokens = len(cache.tokens) - start, max(0, cache.progress.length - start)
         self._began = time.perf_counter()
         self._first_at: float | None = None
         self._picks = 0
@@ -47,31 +49,26 @@ class Generation(Job[Chunk]):
     def _choose(self, logits: Array) -> None:
         settings, tokens = self._settings, self.cache.tokens
         generated = len(tokens) - self._answer_at
-        token = self._sampler.pick(logits, tokens[-self.cache.rule.context :], generated)
+        constraint = self._constraint
+        token = self._sampler.pick(
+            constraint.masked(logits) if constraint else logits, tokens[-self.cache.rule.context :], generated
+        )
         self._picks += 1
         self._first_at = self._first_at or time.perf_counter()
-        if token in settings.stop_tokens:
+        if token in (constraint.stop_tokens if constraint else settings.stop_tokens):
             self._emit("", [], [], "stop")
             return
         tokens.append(token)
         scores = [] if settings.logprobs is None else [logprobs(logits, token, settings.logprobs)]
-        full = generated + 1 == settings.max_tokens
-        self._emit(self._detokenizer.push(token), [token], scores, "length" if full else None)
+        complete, full = constraint and constraint.advance(token), generated + 1 == settings.max_tokens
+        self._emit(self._detokenizer.push(token), [token], scores, "stop" if complete else "length" if full else None)
 
     def _emit(self, text: str, tokens: list[int], scores: list[Logprobs], reason: FinishReason | None) -> None:
         text = self._stops.push(text + self._detokenizer.flush() if reason else text, last=bool(reason))
         reason = "stop" if self._stops.found else reason
-        asked = self._settings.logprobs is not None
-        self.outbox.append(
-            Chunk(
-                text,
-                tokens,
-                scores if asked else None,
-                reason,
-                self._stats() if reason else None,
-                self.cache.progress.held,
-            )
-        )
+        asked, progress = None if self._settings.logprobs is None else scores, self.cache.progress
+        stats = self._stats() if reason else None
+        self.outbox.append(Chunk(text, tokens, asked, reason, stats, progress.held, progress.evictions))
         self.done = bool(reason)
 
     def _stats(self) -> Stats:
@@ -79,8 +76,8 @@ class Generation(Job[Chunk]):
         first = self._first_at or now
         prefill, decode = first - self._began, now - first
         return Stats(
-            prompt_tokens=self._answer_at - self._start,
-            cached_tokens=max(0, self._before.length - self._start),
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self.cached_tokens,
             generated_tokens=len(self.cache.tokens) - self._answer_at,
             prefill_seconds=prefill,
             decode_seconds=decode,

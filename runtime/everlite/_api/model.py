@@ -25,6 +25,7 @@ from everlite._errors import file_errors
 from everlite._native import machine, weight_cache
 from everlite._store.bundle import Bundle, PathLike, open_bundle
 from everlite._store.manifest import GRAPH, TEMPLATE, TOKENIZER
+from everlite._text.constraint import Schemas
 from everlite._text.stream import Detokenizer
 from everlite._text.template import Message
 from everlite._text.tokenizer import Tokenizer
@@ -74,6 +75,7 @@ class Model:
         self._scheduler = Scheduler(Executor(compiled, manifest, rule), Memory(memory), policy, max_sessions, queue)
         is_blank = functools.cache(lambda token: tokenizer.decode([token], skip_special_tokens=False).isspace())
         self._turns = Turns(frozenset(manifest.stop_tokens), is_blank)
+        self._schemas = Schemas(tokenizer._source, manifest.vocabulary, manifest.stop_tokens)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
 
     def _detokenizer(self, continues: bool) -> Detokenizer:

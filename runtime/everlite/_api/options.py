@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from everlite import _checks
 from everlite._errors import Error
+from everlite._text.constraint import Constraint
 from everlite._text.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ class Options(TypedDict, total=False):
     ignore_stop_tokens: bool
     logprobs: int | None
     template_variables: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | None
+    answer_prefix: str | None
     draft: str
     priority: int
 
@@ -52,6 +55,8 @@ class Settings:
     logprobs: int | None
     template_variables: Mapping[str, Any]
     priority: int
+    constraint: Constraint | None  # at its start; each answer takes a copy
+    answer_prefix: str
 
 
 def settings(model: "Model", max_tokens: int | None, options: Options) -> Settings:
@@ -78,6 +83,8 @@ def settings(model: "Model", max_tokens: int | None, options: Options) -> Settin
         stop_tokens=frozenset(() if given.get("ignore_stop_tokens") else manifest.stop_tokens),
         logprobs=_checks.integer("logprobs", given["logprobs"], 0, most) if "logprobs" in given else None,
         template_variables=variables,
+        constraint=model._schemas.compile(given["json_schema"]) if "json_schema" in given else None,
+        answer_prefix=given.get("answer_prefix", ""),
         priority=_checks.integer("priority", given.get("priority", 0), -MAX_PRIORITY, MAX_PRIORITY),
     )
 

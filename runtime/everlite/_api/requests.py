@@ -40,14 +40,14 @@ class Request:
     ) -> "Request":
         """`first` says that the session has no tokens yet."""
         tokenizer, vocabulary, variables = model.tokenizer, model._manifest.vocabulary, settings.template_variables
+        prefix = tokenizer.encode(settings.answer_prefix, add_special_tokens=False)
         if not is_chat(prompt):
-            ids = (tokenizer.encode(prompt, first) if prompt else []) if isinstance(prompt, str) else prompt
-            request = cls(array("i", _checks.token_ids(ids, vocabulary)), settings)
-            if first and not request.ids:
+            given = (tokenizer.encode(prompt, first) if prompt else []) if isinstance(prompt, str) else prompt
+            if not (ids := _checks.token_ids(given, vocabulary)) and first:
                 raise Error("the prompt is empty; give some text, token ids or chat messages")
-            return request
+            return cls(array("i", ids + prefix), settings)
         messages = chat.continued(history, checked_messages(prompt))
-        ids = _checks.token_ids(tokenizer.encode_chat(messages, variables), vocabulary)
+        ids = _checks.token_ids(tokenizer.encode_chat(messages, variables) + prefix, vocabulary)
         if not ids or not any(message["content"] for message in messages):
             raise Error("the prompt is empty; give at least one message some content")
         system = chat.system_length(tokenizer, model._turns, messages, variables)
@@ -65,7 +65,8 @@ class Request:
         if self.messages:  # the next request may spell this answer with other tokens, or leave it out
             cache.set_bookmark(len(tokens) - 1)
         cache.unread_from(len(tokens) - 1)  # the first token is chosen from the last one's logits
-        return Generation(cache, 0 if whole else old, self.settings, model._detokenizer(continues=not self.messages))
+        detokenizer = model._detokenizer(continues=not self.messages or bool(self.settings.answer_prefix))
+        return Generation(cache, 0 if whole else old, self.settings, detokenizer)
 
 
 def _check_fit(rule: Rule, tokens: Sequence[int], old: int) -> None:

@@ -34,6 +34,7 @@ class Chunk:
     finish_reason: FinishReason | None = None  # on the last chunk, as are the stats
     stats: Stats | None = None
     held: int = 0  # tokens in the cache; it falls at an eviction
+    evictions: int = 0  # in the whole conversation
 
 
 @dataclass(frozen=True)

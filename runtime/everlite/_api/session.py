@@ -102,7 +102,7 @@ class Session:
         with self._settled() as cache:
             history, first = self.messages, not cache.tokens
         request = Request.of(model, prompt, settings, history, first)
-        answer: list[str] = []
+        answer = [settings.answer_prefix]
         with self._settled() as cache:
             self._scheduler.require_room()
             self._job = job = request.start(model, cache, whole=bool(request.messages))

@@ -17,6 +17,7 @@ class Stream(Iterator[Chunk], AsyncIterator[Chunk]):
 
     def __init__(self, scheduler: Scheduler, job: Generation, on_chunk: Callable[[Chunk], None] | None = None) -> None:
         self._scheduler, self._job, self._on_chunk = scheduler, job, on_chunk
+        self.prompt_tokens, self.cached_tokens = job.prompt_tokens, job.cached_tokens  # as in the stats
 
     def _take(self) -> Chunk | None:
         chunk = self._job.take()

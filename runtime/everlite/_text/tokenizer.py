@@ -13,6 +13,7 @@ from everlite._text.template import ChatTemplate, Message, checked_messages
 
 # Unicode sets this character aside for a program's own use. It marks where a message quoted a special token.
 _QUOTE = "\ufdd0"
+_MAX_DEPTH = 64
 
 
 def _map_text(value: Any, change: Any) -> Any:
@@ -64,8 +65,9 @@ class Tokenizer:
 
         A special token that is spelled out inside a message stays text, so no message can forge a turn.
         """
-        quoted = _map_text([checked_messages(messages), variables or {}], self._quote)
-        text = self._template.render(*quoted)
+        inputs = [checked_messages(messages), variables or {}]
+        _checks.nesting("the chat", inputs, _MAX_DEPTH)
+        text = self._template.render(*_map_text(inputs, self._quote))
         if _QUOTE not in text:
             return self.encode(text, add_special_tokens=False)
         ids: list[int] = []

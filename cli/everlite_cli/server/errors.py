@@ -1,0 +1,31 @@
+"""Failures, in OpenAI's shape."""
+
+import json
+from typing import Any
+
+from starlette.responses import Response
+
+import everlite
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: "everlite.Error | ApiError") -> "ApiError":
+        if isinstance(error, everlite.QueueFullError):
+            return cls(429, str(error), code="queue_full")
+        if isinstance(error, everlite.ContextFullError):
+            return cls(400, str(error), code="context_length_exceeded")
+        return error if isinstance(error, ApiError) else cls(400, str(error))
+
+    def body(self) -> dict[str, Any]:
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return Response(
+            json.dumps(self.body()), self.status, {"retry-after": "1"} if self.status == 429 else {}, "application/json"
+        )

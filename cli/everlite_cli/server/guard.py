@@ -1,0 +1,45 @@
+"""Decides who may talk to the server."""
+
+import hmac
+import ipaddress
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from everlite_cli.server.errors import ApiError
+
+_OPEN_PATHS = ("/", "/health")
+
+
+class Guard:
+    """Even on loopback, any web page can aim a browser at us: by a form, or by pointing its name at 127.0.0.1."""
+
+    def __init__(self, app: ASGIApp, hosts: Collection[str], origins: Collection[str], api_key: str | None) -> None:
+        self._app, self._origins, self._api_key = app, origins, api_key
+        self._hosts = {"localhost", *(host.lower() for host in hosts)}
+
+    def _knows(self, host: str) -> bool:
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in self._hosts or bool(ipaddress.ip_address(name))  # an address cannot be rebound
+        except ValueError:
+            return False
+
+    def _objection(self, path: str, headers: Headers) -> ApiError | None:
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if not self._knows(host):
+            return ApiError(403, f"this server does not answer to the name {host!r:.80}; start it with --allow-host")
+        if origin and origin.partition("://")[2] != host and not {origin, "*"} & set(self._origins):
+            return ApiError(403, f"pages from {origin!r:.80} may not call this server; start it with --cors")
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if self._api_key and path not in _OPEN_PATHS:
+            matches = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
+            if scheme.lower() != "bearer" or not matches:
+                return ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        return None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        objection = self._objection(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        await (objection.response() if objection else self._app)(scope, receive, send)
