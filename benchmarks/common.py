@@ -16,10 +16,11 @@ import numpy as np
 from absl import flags
 
 import everlite
+import everlite_export
 
 MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "The hub id to measure.")
-WORK = flags.DEFINE_string("work", "~/.cache/everlite-benchmarks", "Where the peers and exported models are kept.")
-ROUNDS = flags.DEFINE_integer("rounds", 7, "Times that each contestant is measured.")
+WORK = flags.DEFINE_string("work", "~/.cache/everlite-benchmarks", "Where the peers and scratch files are kept.")
+ROUNDS = flags.DEFINE_integer("rounds", 5, "Times that each contestant is measured.")
 THREADS = flags.DEFINE_integer("threads", 2, "Threads for every contestant.")
 
 CONTEXT, DECODED = 2048, 64
@@ -52,6 +53,11 @@ def work_folder() -> Path:
     return Path(WORK.value).expanduser().absolute()
 
 
+def exported(weights: str = "int8") -> Path:
+    """From EVERLITE_HOME, so `everlite rm` the model after a change to the exporter."""
+    return everlite_export.export(MODEL.value, weights=weights)
+
+
 def prompt(length: int, seed: int = 0) -> list[int]:
     return list(np.random.default_rng(seed).integers(100, 20_000, length).tolist())
 
@@ -66,10 +72,10 @@ def measure(model: everlite.Model, length: int, decoded: int = DECODED) -> everl
     )
 
 
-def interleaved(contestants: Mapping[str, Callable[[], float]]) -> Figures:
+def interleaved(contestants: Mapping[str, Callable[[], float]], most_rounds: int = 1000) -> Figures:
     """Medians. The machine's speed drifts, so each round measures everyone, starting with someone else."""
     names, samples = list(contestants), defaultdict(list)
-    for index in range(ROUNDS.value):
+    for index in range(min(ROUNDS.value, most_rounds)):
         for name in names[index % len(names) :] + names[: index % len(names)]:
             samples[name].append(contestants[name]())
         print(*(f"{name} {samples[name][-1]:.4g}" for name in names), sep=", ", file=sys.stderr)

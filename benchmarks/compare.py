@@ -6,11 +6,23 @@ import sys
 from absl import app, flags
 
 import everlite
-import everlite_export
-from common import CONTEXT, DECODED, MODEL, THREADS, interleaved, measure, print_machine, print_table, run, work_folder
+from common import (
+    CONTEXT,
+    DECODED,
+    MODEL,
+    THREADS,
+    exported,
+    interleaved,
+    measure,
+    print_machine,
+    print_table,
+    run,
+    work_folder,
+)
 from peers import Peers
 
 EXPORTS = flags.DEFINE_bool("exports", True, "Also compare the exporters, which takes a few minutes.")
+WEIGHTS = flags.DEFINE_list("weights", "int8,int4", "Our types to measure.")
 
 # Name -> tokens in the prompt, and tokens decoded after it.
 CASES = {
@@ -25,23 +37,21 @@ def ours(model: everlite.Model, length: int, decoded: int) -> float:
     return stats.decode_rate if decoded else stats.prefill_rate
 
 
-def compare_speed(peers: Peers) -> None:
-    bundle = everlite_export.export(MODEL.value, work_folder() / f"{peers.name}-int8")
-    model = everlite.load(bundle, CONTEXT, threads=THREADS.value)
+def compare_speed(peers: Peers, weights: str) -> None:
+    model = everlite.load(exported(weights), CONTEXT, threads=THREADS.value)
     measure(model, 2, 1)
-    rows = []
+    rows, kind = [], {"int8": "Q8_0", "int4": "Q4_0"}[weights]
     for name, case in CASES.items():
-        rates = interleaved(
-            {
-                "everlite": functools.partial(ours, model, *case),
-                "LiteRT-LM": functools.partial(peers.litert_lm_rate, *case),
-                "default": functools.partial(peers.llama_cpp_rate, "Q8_0", *case),
-                "plain": functools.partial(peers.llama_cpp_rate, "Q8_0", *case, flash_attention="off"),
-            }
-        )
-        us = rates.pop("everlite")
-        rows.append([name, f"{us:.0f}", *(f"{rate:.0f} ({us / rate:.2f}x)" for rate in rates.values())])
-    print_table(["Tokens a second", "everlite int8", "LiteRT-LM int8", "llama.cpp Q8_0", "the same, `-fa off`"], rows)
+        contestants = {f"everlite {weights}": functools.partial(ours, model, *case)}
+        if weights == "int8":
+            contestants["LiteRT-LM int8"] = functools.partial(peers.litert_lm_rate, *case)
+        # Its default is flash attention, which is the slower at some lengths.
+        for label, setting in [(f"llama.cpp {kind}", "auto"), ("the same, `-fa off`", "off")]:
+            contestants[label] = functools.partial(peers.llama_cpp_rate, kind, *case, setting)
+        if weights == "int8" or case[0] <= 512:
+            us, *others = interleaved(contestants).values()
+            rows.append([name, f"{us:.0f}", *(f"{rate:.0f} ({us / rate:.2f}x)" for rate in others)])
+    print_table(["Tokens a second", *contestants], rows)
 
 
 def compare_exports(peers: Peers) -> None:
@@ -60,7 +70,8 @@ def main(_: list[str]) -> None:
     peers.set_up()
     if EXPORTS.value:  # first, because a child's peak memory starts from that of this process
         compare_exports(peers)
-    compare_speed(peers)
+    for weights in WEIGHTS.value:
+        compare_speed(peers, weights)
     print_machine()
 
 

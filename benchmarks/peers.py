@@ -35,6 +35,7 @@ class Peers:
     def set_up(self) -> None:
         """Does all the slow work now, so that none of it falls inside a measurement."""
         self.gguf("Q8_0")
+        self.gguf("Q4_0")
         self.litert_lm_rate(16, 1)
 
     def llama_cpp_rate(self, kind: str, length: int, decoded: int, flash_attention: str = "auto") -> float:
@@ -43,6 +44,22 @@ class Peers:
         options = [*sizes, "-n", str(decoded), "-t", self.threads, "-fa", flash_attention, "-r", "1", "-o", "jsonl"]
         output = run(self.llama_cpp("llama-bench"), "-m", self.gguf(kind), *options).output
         return _figure(r'"avg_ts": ([\d.]+)', output)
+
+    def llama_cpp_batch(self, count: int, length: int, decoded: int, flash_attention: str) -> tuple[float, float]:
+        """Seconds to read `count` prompts at once, and to decode all of their answers at once."""
+        sizes = [
+            "-npl",
+            str(count),
+            "-npp",
+            str(length),
+            "-ntg",
+            str(decoded),
+            "-c",
+            str(count * (length + decoded + 256)),
+        ]
+        options = [*sizes, "-t", self.threads, "-tb", self.threads, "-fa", flash_attention, "--output-format", "jsonl"]
+        output = run(self.llama_cpp("llama-batched-bench"), "-m", self.gguf("Q8_0"), *options).output
+        return _figure(r'"t_pp": ([\d.]+)', output), _figure(r'"t_tg": ([\d.]+)', output)
 
     def litert_lm_rate(self, length: int, decoded: int) -> float:
         program = self._environment("litert-lm", [LITERT_LM]) / "litert-lm"

@@ -43,7 +43,7 @@ def shards(sizes: dict[str, int]) -> list[dict[str, tuple[int, ...]]]:
 
 def write_checkpoint(folder: Path, sizes: dict[str, int], tokenizer: str) -> None:
     pool = np.random.default_rng(0).normal(0, 0.02, 10_000_019).astype(ml_dtypes.bfloat16)  # a prime, so rows differ
-    places = {}
+    places: dict[str, str] = {}
     for index, shapes in enumerate(shards(sizes)):
         tensors = {
             name: np.resize(np.roll(pool, index), shape) if len(shape) > 1 else np.ones(shape, pool.dtype)

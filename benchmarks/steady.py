@@ -10,11 +10,20 @@ from unittest import mock
 from absl import app, flags
 
 import everlite
-import everlite_export
-from common import CONTEXT, MODEL, THREADS, interleaved, measure, print_machine, print_table, prompt, work_folder
+from common import (
+    CONTEXT,
+    THREADS,
+    exported,
+    interleaved,
+    measure,
+    print_machine,
+    print_table,
+    prompt,
+)
 from everlite._native import litert
 
 TOKENS = flags.DEFINE_integer("tokens", 100_000, "Length of the answer whose memory is watched; 0 skips it.")
+LONG_CONTEXT = flags.DEFINE_integer("long_context", 512, "The context of that answer.")
 
 
 def eviction_cost(model: everlite.Model) -> float:
@@ -62,9 +71,9 @@ def first_token_seconds(bundle: Path) -> float:
     return seconds
 
 
-def memory(bundle: Path) -> str:
+def memory(bundle: Path, context: int, tokens: int) -> str:
     """Resident megabytes a tenth of the way through a long answer, at its end, and at the peak. Linux only."""
-    options = ["-n", str(TOKENS.value), "--ignore-stop-tokens", "--temp", "0.8", "--top-p", "0.95", "--seed", "0"]
+    options = [f"-n={tokens}", f"-c={context}", "--ignore-stop-tokens", "--temp=0.8", "--top-p=0.95", "--seed=0"]
     samples = []
     with command(bundle, *options) as process:
         assert process.stdout
@@ -76,7 +85,7 @@ def memory(bundle: Path) -> str:
 
 
 def main(_: list[str]) -> None:
-    bundle = everlite_export.export(MODEL.value, work_folder() / f"{MODEL.value.split('/')[-1]}-int8")
+    bundle = exported()
     models = {context: everlite.load(bundle, context, threads=THREADS.value) for context in (512, CONTEXT, 8192)}
     short = interleaved(
         {str(c): functools.partial(lambda c: measure(models[c], 64).decode_rate, c) for c in (512, 8192)}
@@ -95,8 +104,10 @@ def main(_: list[str]) -> None:
         ["Python's share of a decode step: greedy, top-p", f"{shares['greedy']:.1%}, {shares['top-p']:.1%}"],
         ["From starting `everlite run` to its first token", f"{start:.2f} s"],
     ]
-    if TOKENS.value and sys.platform == "linux":
-        rows.append([f"Resident MB over {TOKENS.value:,} tokens: early, at the end, at the peak", memory(bundle)])
+    for context, tokens in [(CONTEXT, 2 * CONTEXT), (LONG_CONTEXT.value, TOKENS.value)] * (sys.platform == "linux"):
+        if tokens:
+            label = f"Resident MB over {tokens:,} tokens with `-c {context}`: after a tenth, at the end, at the peak"
+            rows.append([label, memory(bundle, context, tokens)])
     print_table(["", "Measured"], rows)
     print_machine()
 

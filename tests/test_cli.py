@@ -132,6 +132,7 @@ def test_export_takes_calibration_text_in_either_spelling(make, tmp_path):
         assert describe_bundle(path).options["calibrate"].startswith("text with sha256")
 
 
+@pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
 def test_a_session_file_resumes_a_chat_in_a_new_process(bundle, tmp_path):
     flags = ["--session", tmp_path / "chat", "-c", 64, "-n", 30, "--ignore-stop-tokens"]
     session = load(bundle, 64).session()

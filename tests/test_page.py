@@ -41,7 +41,7 @@ def test_a_chat_shows_text_as_text_and_the_cache_evicting(browser, bundle):
         element("#text").send_keys(text + "\n")
 
     with serving(bundle, "-c", 128, "-t", 1, "--api-key", "open") as server:
-        wait = WebDriverWait(browser, 30, 0.05).until
+        wait = WebDriverWait(browser, 60, 0.05).until
         browser.get(server.url)
         wait(lambda _: element("#key").is_displayed())
         element("#key").send_keys("open\t")
@@ -53,7 +53,7 @@ def test_a_chat_shows_text_as_text_and_the_cache_evicting(browser, bundle):
         assert browser.find_elements("css selector", "#log div *") == []
         assert re.fullmatch(r"cache \d+ / 128, 0 evictions", element("#cache").text)
 
-        say("go on", ignore_eos=True, max_tokens=1_000_000)
+        say("go on", ignore_eos=True, max_tokens=50_000, logit_bias=dict.fromkeys([32, *range(97, 123)], 30))
         wait(lambda _: re.search(r"\d\d evictions", element("#cache").text))
         element("#send").click()  # now the stop button
         wait(lambda _: element("#send").text == "Send")

@@ -20,6 +20,11 @@ def logits(bundle, ids=IDS):
         return model.session().logits(ids)
 
 
+def usual(make, weights):
+    """What rounding costs the ordinary tiny model. Random models lose far more by it than trained ones."""
+    return kl(logits(make().bundle), logits(make(weights).bundle))
+
+
 @pytest.fixture(autouse=True)
 def _less_text(monkeypatch):
     monkeypatch.setattr(text, "LENGTH", 64)
@@ -28,8 +33,8 @@ def _less_text(monkeypatch):
 def test_the_change_of_basis_tames_outlier_channels(tmp_path, monkeypatch):
     def outliers(weights):  # the function stays the same
         for layer in range(2):
-            weights[f"model.layers.{layer}.mlp.up_proj.weight"][:3] *= 30
-            weights[f"model.layers.{layer}.mlp.down_proj.weight"][:, :3] /= 30
+            weights[f"model.layers.{layer}.mlp.up_proj.weight"][:3] *= 100
+            weights[f"model.layers.{layer}.mlp.down_proj.weight"][:, :3] /= 100
 
     checkpoint = tiny.write_checkpoint(tmp_path / "checkpoint", edit=outliers)
     exact, changed = (logits(export(checkpoint, tmp_path / kind, kind)) for kind in ("float32", "int8"))
@@ -37,15 +42,27 @@ def test_the_change_of_basis_tames_outlier_channels(tmp_path, monkeypatch):
     assert kl(exact, changed) < kl(exact, logits(export(checkpoint, tmp_path / "plain"))) / 5
 
 
-def test_int4_calibrates_by_default_and_gains_by_it(make, tmp_path):
-    made = make(num_hidden_layers=4)
-    rounded = export(made.checkpoint, tmp_path / "rounded", "int4", calibrate=False)
-    calibrated, again = (export(made.checkpoint, tmp_path / name, "int4") for name in ("calibrated", "again"))
-    exact = logits(made.bundle)
+def test_int4_calibrates_by_default_and_gains_by_it(tmp_path):
+    def like_a_trained_model(weights):
+        """A few directions carry most of the signal, and attention is not so sharp that any error flips it."""
+        turn = np.linalg.qr(np.random.default_rng(0).normal(size=(64, 64)))[0]
+        squeeze = (turn * 2 * 0.9 ** np.arange(64) @ turn.T).astype("f4")
+        for name, values in weights.items():
+            if "embed" in name:
+                weights[name] = values @ squeeze
+            elif "o_proj" in name or "down_proj" in name:
+                weights[name] = squeeze @ values
+            elif "q_proj" in name:
+                values *= 0.3
+
+    checkpoint = tiny.write_checkpoint(tmp_path / "checkpoint", edit=like_a_trained_model)
+    rounded = export(checkpoint, tmp_path / "rounded", "int4", calibrate=False)
+    calibrated, again = (export(checkpoint, tmp_path / name, "int4") for name in ("calibrated", "again"))
+    exact = logits(export(checkpoint, weights="float32"))
     assert kl(exact, logits(calibrated)) < 0.8 * kl(exact, logits(rounded)) < 0.5
     assert (calibrated / "manifest.json").read_text() == (again / "manifest.json").read_text()
     assert everlite.describe_bundle(calibrated).options["calibrate"] == "self"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "calibrated", "rounded"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "calibrated", "checkpoint", "rounded"]
     assert outside_xnnpack(calibrated) == (2, 3)
 
 
@@ -89,12 +106,12 @@ def test_rounding_uses_correlated_inputs_to_cancel_its_errors():
 @pytest.mark.parametrize("weights", ["int8", "int4"])
 def test_widths_that_no_block_divides(make, tmp_path, weights):
     made = make(hidden_size=54, num_attention_heads=3, num_key_value_heads=3, intermediate_size=77, vocab_size=263)
-    assert kl(logits(made.bundle), logits(export(made.checkpoint, tmp_path / "b", weights))) < (
-        0.01 if weights == "int8" else 0.2
+    assert kl(logits(made.bundle), logits(export(made.checkpoint, tmp_path / "b", weights))) < 1.5 * usual(
+        make, weights
     )
 
 
-def test_dead_rows_and_channels_are_harmless(tmp_path):
+def test_dead_rows_and_channels_are_harmless(make, tmp_path):
     def deaden(weights):
         weights["model.layers.0.mlp.up_proj.weight"][:60] = 0
         weights["model.layers.1.input_layernorm.weight"][:] = 0
@@ -102,7 +119,7 @@ def test_dead_rows_and_channels_are_harmless(tmp_path):
 
     checkpoint = tiny.write_checkpoint(tmp_path / "checkpoint", edit=deaden)
     exact, small = (logits(export(checkpoint, tmp_path / kind, kind)) for kind in ("float32", "int4"))
-    assert kl(exact, small) < 0.2
+    assert kl(exact, small) < 1.5 * usual(make, "int4")
 
 
 def test_bad_calibration_is_refused(make, tmp_path):

@@ -90,6 +90,7 @@ def test_content_as_parts_or_null_and_special_tokens_as_text(chat):
     assert plain.usage.prompt_tokens == 1 + 13 + 10 + 13 + (8 + len("<|im_end|>")) + 11
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of this endpoint
 def test_completions(server, bundle, local):
     def complete(prompt, **options):
         return server.client.completions.create(

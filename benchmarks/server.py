@@ -1,0 +1,114 @@
+"""The real server on loopback, with the `openai` client: its overhead, its worst gap, and a soak. Linux only."""
+
+import itertools
+import re
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+from absl import app, flags
+
+import everlite
+from common import CONTEXT, DECODED, THREADS, exported, interleaved, measure, print_machine, print_table, prompt
+
+REQUESTS = flags.DEFINE_integer("requests", 2000, "Requests in the soak; 0 skips it.")
+TIMING = flags.DEFINE_bool("timing", True, "Measure the overhead and the gap.")
+
+CLIENTS = 16
+
+
+class Server:
+    def __init__(self, process: subprocess.Popen[str], model: str) -> None:
+        assert process.stderr and (match := re.search(r"(http://\S+)/v1", process.stderr.readline()))
+        self.url, self.model, self.pid = match[1], model, process.pid
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.seeds = itertools.count()  # no two prompts share a prefix
+
+    def arrivals(self, length: int, count: int) -> Iterator[float]:
+        """When each token of a greedy answer reaches the client."""
+        options = {"ignore_eos": True, "stream_options": {"include_cache": True}}  # a chunk for every token
+        ids = prompt(length, next(self.seeds))
+        with self.client.completions.create(
+            model=self.model, prompt=ids, max_tokens=count, temperature=0, stream=True, extra_body=options
+        ) as stream:
+            for _ in stream:
+                yield time.perf_counter()
+
+    def rate(self) -> float:
+        first, *_, last = self.arrivals(64, DECODED + 1)
+        return DECODED / (last - first)
+
+    def megabytes(self) -> float:
+        (line,) = (line for line in Path(f"/proc/{self.pid}/status").read_text().splitlines() if "VmRSS" in line)
+        return int(line.split()[1]) * 1024 / 1e6
+
+
+def overhead(server: Server, model: everlite.Model) -> str:
+    http, direct = interleaved({"HTTP": server.rate, "Python": lambda: measure(model, 64).decode_rate}).values()
+    return f"{http / direct:.2f}x"
+
+
+def during_a_long_prompt(server: Server) -> list[list[str]]:
+    arrivals = server.arrivals(64, 100_000)
+    step = statistics.median(b - a for a, b in itertools.pairwise(itertools.islice(arrivals, 48)))
+    times, waits = [next(arrivals)], []
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(lambda: list(server.arrivals(4000, 1)))
+        while not reading.done():
+            times.append(next(arrivals))
+            with urllib.request.urlopen(f"{server.url}/health"):
+                waits.append(time.perf_counter() - times[-1])
+        reading.result()
+    gap = max(b - a for a, b in itertools.pairwise(times))
+    return [
+        ["Longest gap in a stream while 4,000 tokens are read", f"{gap / step:.0f} decode steps ({gap * 1e3:.0f} ms)"],
+        ["Slowest `/health` meanwhile", f"{max(waits) * 1e3:.0f} ms"],
+    ]
+
+
+def soak(server: Server) -> list[str]:
+    """Any error ends the benchmark."""
+    sizes = []
+
+    def ask(index: int) -> None:
+        cancelled = index % 5 == 0
+        tokens = list(itertools.islice(server.arrivals(8 + index % 9, 200 if cancelled else 8), 2 if cancelled else 9))
+        assert len(tokens) == (2 if cancelled else 8)
+        sizes.append(server.megabytes())
+
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        list(pool.map(ask, range(REQUESTS.value)))
+    quarters = [sizes[len(sizes) * n // 4 : len(sizes) * (n + 1) // 4] for n in range(4)]
+    label = f"{REQUESTS.value:,} requests from {CLIENTS} clients, a fifth cancelled: median MB in each quarter"
+    return [label, f"{', '.join(f'{statistics.median(quarter):.0f}' for quarter in quarters)}; no error"]
+
+
+def main(argv: list[str]) -> None:
+    bundle, rows = str(exported()), []
+    command = [sys.executable, "-m", "everlite_cli", "serve", bundle, "--port=0", f"-t={THREADS.value}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            server = Server(process, bundle)
+            if TIMING.value:
+                model = everlite.load(bundle, CONTEXT, threads=THREADS.value)
+                rows.append(["One stream over HTTP, against the Python API", overhead(server, model)])
+                for _ in range(7):  # their caches stay, for their prefixes
+                    list(server.arrivals(1500, 1))
+                rows.append(["The same with seven idle conversations of 1,500 tokens", overhead(server, model)])
+                rows += during_a_long_prompt(server)
+            if REQUESTS.value:
+                rows.append(soak(server))
+        finally:
+            process.terminate()
+    print_table(["", "Measured"], rows)
+    print_machine()
+
+
+if __name__ == "__main__":
+    app.run(main)
