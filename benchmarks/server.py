@@ -25,7 +25,8 @@ CLIENTS = 16
 
 class Server:
     def __init__(self, process: subprocess.Popen[str], model: str) -> None:
-        assert process.stderr and (match := re.search(r"(http://\S+)/v1", process.stderr.readline()))
+        match = re.search(r"(http://\S+)/v1", process.stderr.readline()) if process.stderr else None
+        assert match, "the server did not start"
         self.url, self.model, self.pid = match[1], model, process.pid
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.seeds = itertools.count()  # no two prompts share a prefix

@@ -101,6 +101,13 @@ def test_a_truncated_weight_cache_is_rebuilt(copy, home):
     assert [path.stat().st_size for path in packed(home)] == [size]
 
 
+def test_a_weight_cache_with_a_damaged_header_is_not_used(copy, home):
+    first = logits(copy)
+    with packed(home)[0].open("r+b") as file:
+        file.write(bytes(64))
+    assert np.array_equal(logits(copy), first)
+
+
 def test_with_no_room_or_no_home_weights_are_packed_in_memory(copy, model, home, monkeypatch):
     expected = model.session().logits(IDS)
     with monkeypatch.context() as patch:

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 import everlite
 from everlite import Error
@@ -28,6 +27,7 @@ from everlite_export._decoder.lower import SIGNATURES, Storage, lower
 from everlite_export._decoder.nodes import Network
 from everlite_export._families import FAMILIES
 from everlite_export._options import Options
+from everlite_export._progress import progress
 from everlite_export._tflite import writer
 from everlite_export._tflite.graph import DType, Stored
 from everlite_export._weights import basis, fold, quantize
@@ -87,8 +87,8 @@ def _write(
     size, free = writer.stored_bytes(graphs), shutil.disk_usage(folder).free
     if size > free:
         raise Error(f"the disk is full: the bundle needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
-    with tqdm(desc=f"Exporting {source.name}", total=size, unit="B", unit_scale=True, disable=None) as progress:
-        writer.write(folder / manifest.GRAPH, graphs, progress.update)
+    with progress(f"Exporting {source.name}", size, "B") as bar:
+        writer.write(folder / manifest.GRAPH, graphs, bar.update)
     for name, content in settings.files.items():
         (folder / name).write_bytes(content)
     description = manifest.Manifest(

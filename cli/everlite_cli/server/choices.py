@@ -30,23 +30,28 @@ class Choice:
     def __init__(self, model: everlite.Model, prompt: Any, limit: int, options: everlite.Options) -> None:
         self.model, self.prompt, self._limit, self._options = model, prompt, limit, options
         self._stream: everlite.Stream | None = None
+        self._closed = False
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
 
     def _open(self, limit: int, changes: everlite.Options) -> None:
         """Blocks. Later streams of a choice continue its first, whose cache they find by its prefix."""
-        self.close()
+        if self._stream:
+            self._stream.close()
         stream = self.model.stream(
             self.prompt, min(limit, self._limit - self.completion_tokens), **self._options | changes
         )
         if not self._stream:
             self.prompt_tokens, self.cached_tokens = stream.prompt_tokens, stream.cached_tokens
         self._stream = stream
+        if self._closed:  # the client left while this thread was at work
+            stream.close()
 
     def start(self) -> None:
         """Blocks. Raises whatever is wrong with the request, before any of the response is sent."""
         self._open(self._limit, {})
 
     def close(self) -> None:
+        self._closed = True
         if self._stream:
             self._stream.close()
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from everlite import Error
 from everlite_export._calibration import evaluate
 from everlite_export._calibration.rounding import Rounder
 from everlite_export._decoder.nodes import Embed, Linear, Network, Node
+from everlite_export._progress import progress
 from everlite_export._tflite.graph import Array, DType, Stored
 from everlite_export._weights.matrix import Matrix
 from everlite_export._weights.quantize import packed
@@ -56,7 +56,7 @@ def calibrate(network: Network, types: Mapping[Matrix, DType], ids: Array, scrat
         return Rounder(exact, rough)
 
     with (
-        tqdm(desc="Calibrating", total=len(products), unit=" matrices", disable=None) as progress,
+        progress("Calibrating", len(products), " matrices") as bar,
         np.errstate(all="ignore"),
     ):
         for node in order:
@@ -67,7 +67,7 @@ def calibrate(network: Network, types: Mapping[Matrix, DType], ids: Array, scrat
                 matrix, prefix, needed = node.matrix, scratch / str(len(storage)), bool(uses_left[node])
                 storage[matrix], weights = _round(matrix, types[matrix], rounder(node.inputs[0]), prefix, needed)
                 values[node] = [evaluate.linear(node, w, x) for w, x in zip(weights, inputs[0], strict=False)]
-                progress.update()
+                bar.update()
             else:
                 values[node] = [evaluate.apply(node, *side) for side in zip(*inputs, strict=True)]
             uses_left.subtract(node.inputs)

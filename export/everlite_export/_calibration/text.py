@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 import everlite
+from everlite_export._progress import progress
 from everlite_export._tflite.graph import Array
 
 PIECES, LENGTH = 32, 384
@@ -63,7 +63,7 @@ def written_by(model: everlite.Model) -> Array:
     plain: everlite.Options = {"temperature": 1, "top_k": 0, "top_p": 0.98, "min_p": 0, "repetition_penalty": 1}
     plain["ignore_stop_tokens"] = True
     total = sum(length - len(piece) for piece in pieces)
-    with tqdm(desc="Writing calibration text", total=total, unit=" tokens", disable=None) as progress:
+    with progress("Writing calibration text", total, " tokens") as bar:
         streams = []
         for seed, piece in enumerate(pieces):
             plain["seed"] = seed
@@ -74,7 +74,7 @@ def written_by(model: everlite.Model) -> Array:
                 for piece, stream in zip(pieces[group], streams[group], strict=True):
                     if chunk := next(stream, None):
                         piece += chunk.tokens
-                        progress.update(len(chunk.tokens))
+                        bar.update(len(chunk.tokens))
     return np.array(pieces)
 
 

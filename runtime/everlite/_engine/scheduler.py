@@ -74,10 +74,12 @@ class Scheduler:
         self.turn.step_until(lambda: bool(job.outbox) or job.done, self._step)
 
     def _step(self) -> None:
-        self.review()
-        if not self.active:
-            return
-        jobs, rows = self._policy.next_step(self.active)
+        with _failing(self.jobs):  # whatever goes wrong, no owner is left waiting
+            self.review()
+            if self.active:
+                self._advance(*self._policy.next_step(self.active))
+
+    def _advance(self, jobs: Sequence[AnyJob], rows: int) -> None:
         steps: dict[AnyJob, Step] = {}
         for job in jobs:
             with _failing([job]):

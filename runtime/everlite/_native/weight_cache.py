@@ -18,8 +18,7 @@ _SLACK = 1.25  # packed weights are a little larger than stored ones
 
 
 def _name() -> str:
-    library = litert.library_path().stat()
-    key = f"{library.st_size} {library.st_mtime_ns}\n{machine.processor()}"
+    key = f"{files.sha256(litert.library_path())}\n{machine.processor()}"
     return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
@@ -27,7 +26,8 @@ def compile_cached(
     graph: Path, folder: Path, threads: int, warm_up: Callable[[litert.CompiledModel], None] = lambda _: None
 ) -> litert.CompiledModel:
     """Compiles `graph`. `folder` is named after the graph's hash; `warm_up` runs before a new cache is published."""
-    for path in folder.glob(f"{_name()}-*.xnnpack"):
+    name = _name()
+    for path in folder.glob(f"{name}-*.xnnpack"):
         try:
             with path.open("rb") as file:
                 if path.stem.endswith(f"-{os.fstat(file.fileno()).st_size}"):  # else it was cut short
@@ -56,7 +56,7 @@ def compile_cached(
             warm_up(model)
         try:
             os.fsync(new.fileno())
-            (staging / "packed").rename(folder / f"{_name()}-{os.fstat(new.fileno()).st_size}.xnnpack")
+            (staging / "packed").rename(folder / f"{name}-{os.fstat(new.fileno()).st_size}.xnnpack")
         except OSError:
             pass  # this process has its mapping; the next one packs again
         return model

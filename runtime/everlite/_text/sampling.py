@@ -7,15 +7,13 @@ import numpy as np
 
 from everlite._errors import Error
 from everlite._native.litert import Array
+from everlite._store.manifest import SamplingDefaults
 
 
 @dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+class Sampling(SamplingDefaults):
+    """What a checkpoint can set, and what only a request can."""
+
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
