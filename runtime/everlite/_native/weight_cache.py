@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import BinaryIO
 
 from everlite._native import litert, machine
 from everlite._store import files
@@ -22,6 +23,11 @@ def _name() -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
+def _stamp(file: BinaryIO) -> str:
+    stat = os.fstat(file.fileno())
+    return f"-{stat.st_size}-{stat.st_mtime_ns}"
+
+
 def compile_cached(
     graph: Path, folder: Path, threads: int, warm_up: Callable[[litert.CompiledModel], None] = lambda _: None
 ) -> litert.CompiledModel:
@@ -30,7 +36,7 @@ def compile_cached(
     for path in folder.glob(f"{name}-*.xnnpack"):
         try:
             with path.open("rb") as file:
-                if path.stem.endswith(f"-{os.fstat(file.fileno()).st_size}"):  # else it was cut short
+                if path.stem.endswith(_stamp(file)):  # else it has been changed, and XNNPACK might abort on it
                     model = litert.CompiledModel(graph, threads, file.fileno())
                     warm_up(model)
                     return model
@@ -56,7 +62,7 @@ def compile_cached(
             warm_up(model)
         try:
             os.fsync(new.fileno())
-            (staging / "packed").rename(folder / f"{name}-{os.fstat(new.fileno()).st_size}.xnnpack")
+            (staging / "packed").rename(folder / f"{name}{_stamp(new)}.xnnpack")
         except OSError:
             pass  # this process has its mapping; the next one packs again
         return model
