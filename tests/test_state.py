@@ -86,6 +86,16 @@ def test_a_restored_chat_continues_alike_without_reading_again(make, tmp_path, w
     assert ours.stats.cached_tokens == theirs.stats.cached_tokens > 100
 
 
+def test_a_restored_chat_can_still_return_to_the_start_of_its_last_answer(small, tmp_path):
+    session, first = small.session(), tiny.user("x" * 150)
+    answer = session.generate(first, 120, **LETTERS)
+    session.save(tmp_path / "chat")
+    edited = [*first, {"role": "assistant", "content": "SHORTER"}, *tiny.user("next")]
+    result = small.restore(tmp_path / "chat").generate(edited, 20, **LETTERS)
+    assert result.stats.cached_tokens == answer.stats.prompt_tokens - 1
+    assert result.tokens == cold(small, edited, **LETTERS)
+
+
 def test_files_that_cannot_be_restored(small, make, tmp_path):
     (session := small.session()).feed(IDS)
     session.save(good := tmp_path / "good")

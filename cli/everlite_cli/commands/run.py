@@ -76,7 +76,6 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         raise everlite.Error("--system needs a chat template, which --raw and base models do without")
     options: Any = {key: values[key].value for key in [*_NUMBERS, "top_k", "seed", "stop", "ignore_stop_tokens"]}
     limit = None if values.max_tokens == -1 else values.max_tokens
-
     options["json_schema"] = None if values.json_schema is None else _schema(values.json_schema)
     saved = Path(values.session) if values.session else None
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from everlite._api.model import Model
 
 FORMAT_VERSION = 1
-_KEY = "everlite_session"
+_KEY, _SNAPSHOT = "everlite_session", "snapshot_"
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Header:
     drop: int
     chat_keep: int | None  # what a chat keeps instead
     progress: Progress
+    bookmark: int | None  # where the last answer of a chat starts
+    snapshot: Progress | None  # of the state there, if its slots have been overwritten since
     messages: str  # JSON
 
 
@@ -59,7 +61,11 @@ def capture(model: "Model", cache: Cache, messages: Sequence[Message]) -> State:
         history = json.dumps([dict(message) for message in messages])
     except (TypeError, ValueError) as error:
         raise Error(f"the chat's messages cannot be saved: {first_line(error)}") from None
-    cache.bring_back()
+    arrays = {"tokens": np.array(cache.tokens, np.int32)}
+    for prefix, part in [("", cache), (_SNAPSHOT, cache.snapshot)]:
+        if part:
+            part.bring_back()
+            arrays |= {prefix + name: view.copy() for name, view in part.arrays().items()}
     header = Header(
         format_version=FORMAT_VERSION,
         model=f"{model._manifest.source} ({model._manifest.options.get('weights')})",
@@ -69,9 +75,11 @@ def capture(model: "Model", cache: Cache, messages: Sequence[Message]) -> State:
         drop=model.drop,
         chat_keep=cache.rule.keep if cache.rule.turns else None,
         progress=cache.progress,
+        bookmark=cache.bookmark,
+        snapshot=cache.snapshot.progress if cache.snapshot else None,
         messages=history,
     )
-    return header, {"tokens": np.array(cache.tokens, np.int32), **{n: a.copy() for n, a in cache.arrays().items()}}
+    return header, arrays
 
 
 def _is_session(path: Path) -> bool:
@@ -122,18 +130,25 @@ def _rule(model: "Model", header: Header, file: PathLike) -> Rule:
     return dataclasses.replace(model._rule, keep=header.chat_keep, turns=model._turns)
 
 
+def _fill(cache: Cache, p: Progress, arrays: Mapping[str, Array], prefix: str) -> None:
+    ordered = 0 <= p.dropped <= p.evicted_at <= p.length <= min(p.written, len(cache.tokens))
+    if not ordered or p.held > cache.rule.context or not all(np.isfinite(a).all() for a in arrays.values()):
+        raise ValueError("its state is impossible")
+    cache.adopt(p, {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)})
+    cache.unread_from(p.length)
+
+
 def read(model: "Model", cache: Cache, file: PathLike) -> list[Message]:
     """Fills an empty cache, and returns the chat's messages."""
     try:
         header, arrays = _read(file)
         cache.set_rule(_rule(model, header, file))
         cache.tokens = array("i", _checks.token_ids(arrays["tokens"], model._manifest.vocabulary))
-        p = header.progress
-        ordered = 0 <= p.dropped <= p.evicted_at <= p.length <= min(p.written, len(cache.tokens))
-        if not ordered or p.held > model.context or not all(np.isfinite(a).all() for a in arrays.values()):
-            raise ValueError("its state is impossible")
-        cache.adopt(p, arrays)
-        cache.unread_from(p.length)
+        snapshot = None
+        if header.snapshot and header.bookmark is not None:
+            _fill(snapshot := cache.fork(header.bookmark), header.snapshot, arrays, _SNAPSHOT)
+        _fill(cache, header.progress, arrays, "")
+        cache.bookmark, cache.snapshot = header.bookmark, snapshot
         messages = json.loads(header.messages)
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise Error(f"{file} is damaged, or is not a saved session ({first_line(error)})") from None
