@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,9 @@ import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
