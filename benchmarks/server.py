@@ -33,7 +33,11 @@ class Server:
 
     def arrivals(self, length: int, count: int) -> Iterator[float]:
         """When each token of a greedy answer reaches the client."""
-        options = {"ignore_eos": True, "stream_options": {"include_cache": True}}  # a chunk for every token
+        options = {
+            "ignore_eos": True,
+            "draft": "off",
+            "stream_options": {"include_cache": True},
+        }  # a chunk for every token
         ids = prompt(length, next(self.seeds))
         with self.client.completions.create(
             model=self.model, prompt=ids, max_tokens=count, temperature=0, stream=True, extra_body=options

@@ -11,6 +11,7 @@ from hypothesis import settings
 import everlite
 import everlite_export
 import tiny
+import tiny_drafter
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -46,6 +47,25 @@ def make(tmp_path_factory, _home):
         return SimpleNamespace(checkpoint=checkpoint, bundle=bundle)
 
     return lambda weights="float32", cache=None, **options: build(json.dumps([weights, cache, options], sort_keys=True))
+
+
+@pytest.fixture(scope="session")
+def make_drafted(tmp_path_factory, make):
+    """Exports a tiny model of four layers with a random drafter, once for each set of arguments."""
+
+    @functools.cache
+    def build(key):
+        weights, target, without, options = json.loads(key)
+        folder, checkpoint = tmp_path_factory.mktemp("drafted"), make(**tiny_drafter.TARGET | target).checkpoint
+        drafter = tiny_drafter.write_checkpoint(folder / "drafter", **options)
+        bundle = everlite_export.export(
+            checkpoint, folder / "bundle", weights, calibrate=False, drafter=drafter, drafter_without=without
+        )
+        return SimpleNamespace(checkpoint=checkpoint, drafter=drafter, bundle=bundle)
+
+    return lambda weights="float32", target=None, without=(), **options: build(
+        json.dumps([weights, target or {}, without, options], sort_keys=True)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -58,7 +58,7 @@ def test_the_change_of_basis_is_exact_in_float32_and_int8_stays_close(make, tmp_
     exact, same, close = (mixed_steps(everlite.load(b, 70).session()) for b in (made.bundle, changed, rounded.bundle))
     np.testing.assert_allclose(same, exact, atol=5e-4, rtol=0)
     assert 0 < kl(exact, close) < 0.01
-    assert outside_xnnpack(rounded.bundle) == (2, 3)
+    assert outside_xnnpack(rounded.bundle) == (3, 4)
 
 
 @pytest.mark.parametrize(

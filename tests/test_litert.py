@@ -48,7 +48,10 @@ def test_the_stock_compiled_model_gives_the_same_logits(make, weights):
 
 @pytest.mark.parametrize("weights", ["float32", "int8"])
 def test_everything_but_the_lookup_runs_in_one_xnnpack_partition(make, weights):
-    assert outside_xnnpack(make(weights).bundle) == (2, 3)  # a look-up for each kind of step; three signatures
+    assert outside_xnnpack(make(weights, num_hidden_layers=7, num_attention_heads=8).bundle) == (
+        3,
+        4,
+    )  # a look-up for each kind of step; four signatures
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

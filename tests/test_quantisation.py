@@ -63,7 +63,7 @@ def test_int4_calibrates_by_default_and_gains_by_it(tmp_path):
     assert (calibrated / "manifest.json").read_text() == (again / "manifest.json").read_text()
     assert everlite.describe_bundle(calibrated).options["calibrate"] == "self"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "calibrated", "checkpoint", "rounded"]
-    assert outside_xnnpack(calibrated) == (2, 3)
+    assert outside_xnnpack(calibrated) == (3, 4)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gemma3", "phi4-mini"])

@@ -21,6 +21,7 @@ COMMANDS = {
     "serve": "serve models over the OpenAI API, with a chat page",
     "bench": "measure prefill and decode speed",
     "eval": "measure perplexity, and KL divergence from a reference",
+    "train-drafter": "train a DFlash drafter for a model",
     "list": "list the exported models",
     "show": "describe a model",
     "rm": "delete an exported model",
@@ -81,7 +82,7 @@ def _dispatch(argv: list[str]) -> None:
 
     import everlite
 
-    command = importlib.import_module(f"everlite_cli.commands.{name}")
+    command = importlib.import_module(f"everlite_cli.commands.{name.replace('-', '_')}")
     values = flags.FlagValues()
     command.define(values)
     flags.DEFINE_bool("verbose", False, "Show LiteRT's own log.", flag_values=values)

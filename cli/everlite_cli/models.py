@@ -1,5 +1,6 @@
 """The flags and steps that every command which loads a model shares."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,8 @@ from absl import flags
 
 import everlite
 import everlite_export
+
+_DRAFTS = ("auto", "off", "ngram", "dflash")
 
 
 def define_loading(values: flags.FlagValues) -> None:
@@ -18,6 +21,22 @@ def define_loading(values: flags.FlagValues) -> None:
     flags.DEFINE_string("on_full", "evict", "What a full context does: evict, or error.", flag_values=values)
     threads = "Threads. Default: one for each core, up to 8."
     flags.DEFINE_integer("threads", None, threads, short_name="t", flag_values=values)
+
+
+def define_draft(values: flags.FlagValues) -> None:
+    text = "Where draft tokens come from: auto, off, ngram, dflash, or a smaller MODEL with the same tokenizer."
+    flags.DEFINE_string("draft", "auto", text, flag_values=values)
+
+
+def draft(values: flags.FlagValues, stack: ExitStack) -> str | everlite.Model:
+    """A draft model lives as long as `stack`."""
+    if values.draft in _DRAFTS:
+        return str(values.draft)
+    if "/" not in values.draft and not Path(values.draft).exists():
+        raise everlite.Error(f"--draft must be {', '.join(_DRAFTS)} or a model, not {values.draft!r:.40}")
+    bundle = resolve(values.draft)
+    context = values.context and min(values.context, everlite.describe_bundle(bundle).max_context)
+    return stack.enter_context(everlite.load(bundle, context, threads=values.threads))
 
 
 def resolve(model: str) -> Path:

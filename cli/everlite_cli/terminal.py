@@ -29,6 +29,8 @@ def _summary(stats: everlite.Stats, cut_short: bool) -> str:
         f"read {stats.prompt_tokens - stats.cached_tokens} tokens at {stats.prefill_rate:.0f}/s",
         f"wrote {stats.generated_tokens} at {stats.decode_rate:.0f}/s",
     ]
+    if stats.drafted:
+        parts.append(f"{stats.accepted} of {stats.drafted} drafted tokens accepted")
     if stats.evictions:
         parts.append(f"{stats.evictions} eviction{'s' * (stats.evictions > 1)}")
     if cut_short:

@@ -54,6 +54,6 @@ def command_help(name: str, usage: str, summary: str, values: flags.FlagValues) 
     rows = {}
     for flag in dict.fromkeys(values[key] for key in values):
         names = ", ".join(spelled(n) for n in (flag.short_name, flag.name) if n)
-        default = "" if flag.default is None or flag.boolean else f" Default: {flag.default_unparsed}."
+        default = "" if flag.default in (None, []) or flag.boolean else f" Default: {flag.default_unparsed}."
         rows[names] = flag.help.split(";\n    repeat this")[0] + default
     return f"usage: everlite {name} {usage} [flags]\n\n{summary.strip()}\n\n{_table(rows)}"

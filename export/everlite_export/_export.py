@@ -1,6 +1,7 @@
 """`export`: settles the options and the destination. Quick, and offline, when the bundle is already there."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from everlite import Error
@@ -18,6 +19,9 @@ def export(
     cache: str | None = None,
     calibrate: bool | PathLike | None = None,
     lora: PathLike | None = None,
+    drafter: PathLike | None = None,
+    *,
+    drafter_without: Sequence[str] = (),
 ) -> Path:
     """Turns a checkpoint, given as a hub id or a folder, into a bundle, and returns the bundle's folder.
 
@@ -26,8 +30,13 @@ def export(
     cache: "float32" or "int8". Left out, it is int8 unless the weights are float32.
     calibrate: True for text that the model writes, or a text file, or False. Left out, it is True for int4 alone.
     lora: a PEFT adapter to merge in, as a hub id or a folder.
+    drafter: a DFlash drafter for this model, likewise.
+    drafter_without: any of "norms", "gate" and "windows": parts of the drafter to switch off, for diagnosis.
     """
-    options, checkpoint = Options.checked(weights, cache, calibrate, lora), Source.find(source)
+    options, checkpoint = (
+        Options.checked(weights, cache, calibrate, lora, drafter, drafter_without),
+        Source.find(source),
+    )
     if output is None:
         with file_errors(f"read {source}"):
             folder = _destination.in_home(checkpoint, options.variant)

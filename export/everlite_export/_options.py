@@ -1,6 +1,8 @@
 """The choices of an export."""
 
+import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +15,7 @@ from everlite_export._checkpoint.source import Source
 from everlite_export._destination import fingerprint, short_name
 
 WEIGHTS, CACHES = ("float32", "int8", "int4"), ("float32", "int8")
+DRAFTER_PARTS = ("norms", "gate", "windows")
 
 
 def _one_of(name: str, value: object, choices: tuple[str, ...]) -> Any:
@@ -43,14 +46,30 @@ class Options:
     cache: Literal["float32", "int8"]
     calibrate: bool | Path = False  # True: on text that the model writes
     lora: Source | None = None
+    drafter: Source | None = None
+    drafter_without: tuple[str, ...] = ()
+    captures: tuple[int, ...] = ()  # for training a drafter
 
     @classmethod
-    def checked(cls, weights: str, cache: str | None, calibrate: object, lora: PathLike | None) -> "Options":
+    def checked(
+        cls,
+        weights: str,
+        cache: str | None,
+        calibrate: object,
+        lora: PathLike | None,
+        drafter: PathLike | None,
+        drafter_without: Sequence[str],
+    ) -> "Options":
+        parts = [drafter_without] if isinstance(drafter_without, str) else drafter_without
+        if parts and drafter is None:
+            raise Error("drafter_without needs a drafter")
         return cls(
             _one_of("weights", weights, WEIGHTS),
             _one_of("cache", _default_cache(weights) if cache is None else cache, CACHES),
             _calibration(calibrate, weights),
             None if lora is None else Source.find(lora),
+            None if drafter is None else Source.find(drafter),
+            tuple(sorted({_one_of("drafter_without", part, DRAFTER_PARTS) for part in parts})),
         )
 
     @property
@@ -65,7 +84,10 @@ class Options:
             parts.append("calibrated" if self.calibrate else "uncalibrated")
         if self.lora:
             parts.append(f"lora-{short_name(self.lora)}")
-        return "+".join(parts)
+        if self.drafter:
+            parts += [f"drafter-{short_name(self.drafter)}", *(f"no-{part}" for part in self.drafter_without)]
+        variant = "+".join(parts)
+        return variant if len(variant) <= 128 else f"{variant[:119]}-{hashlib.sha256(variant.encode()).hexdigest()[:8]}"
 
     def recorded(self) -> dict[str, str]:
         """For the manifest, which names no path of this machine."""
@@ -73,4 +95,6 @@ class Options:
         if isinstance(self.calibrate, Path):
             with file_errors(f"read {self.calibrate}"):
                 result["calibrate"] = f"text with sha256 {files.sha256(self.calibrate)[:16]}"
+        if self.drafter:
+            result["drafter"] = ", no ".join([self.drafter.name, *self.drafter_without])
         return result | ({"lora": self.lora.name} if self.lora else {})

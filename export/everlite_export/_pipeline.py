@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +14,18 @@ from everlite._engine.executor import Executor
 from everlite._native import litert, machine, weight_cache
 from everlite._store import files, manifest
 from everlite._store.bundle import Bundle
-from everlite._store.records import read_json
 from everlite_export._calibration import text as calibration_text
 from everlite_export._calibration.calibrate import calibrate
 from everlite_export._checkpoint import text
-from everlite_export._checkpoint.config import Config
+from everlite_export._checkpoint.config import read_config
 from everlite_export._checkpoint.lora import MergedFiles
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles
 from everlite_export._decoder.attention import cache_layout
 from everlite_export._decoder.builder import Decoder
 from everlite_export._decoder.lower import SIGNATURES, Storage, lower
-from everlite_export._decoder.nodes import Network
-from everlite_export._families import FAMILIES
+from everlite_export._decoder.nodes import Network, ordered
+from everlite_export._families import FAMILIES, dflash
 from everlite_export._options import Options
 from everlite_export._progress import progress
 from everlite_export._tflite import writer
@@ -34,22 +34,36 @@ from everlite_export._weights import basis, fold, quantize
 from everlite_export._weights.matrix import Matrix
 
 
+@dataclass
+class Described:
+    """A checkpoint as a network, with no weight read yet."""
+
+    source: Source
+    model_type: str
+    decoder: Decoder
+    network: Network
+    settings: text.TextSettings
+    drafter: dflash.Attached | None = None
+
+
+def describe(source: Source, lora: Source | None = None) -> Described:
+    config = read_config(source, text.FILES)
+    model_type = config.choice("model_type", FAMILIES)
+    decoder = Decoder(lambda: MergedFiles(TensorFiles.of(source), lora) if lora else TensorFiles.of(source))
+    network = FAMILIES[model_type](decoder, config)
+    settings = text.read_text_settings(source.fetch([]), config, network.logits.width)
+    return Described(source, model_type, decoder, network, settings)
+
+
 def write_bundle(source: Source, options: Options, folder: Path) -> None:
     """`folder` is empty, and the folder above it is scratch space."""
-    checkpoint = source.fetch(["config.json", *text.FILES])
-    if not (checkpoint / "config.json").is_file():
-        raise Error(f"{source.name} has no config.json, so it is not a Hugging Face checkpoint")
-    config = Config(read_json(checkpoint / "config.json"))
-    model_type = config.choice("model_type", FAMILIES)
-    if config.get("quantization_config") or config.get("quantization"):
-        raise Error(f"{source.name} is already quantised (quantization_config); export the original weights")
-
-    def open_files() -> TensorFiles:
-        return MergedFiles(TensorFiles.of(source), options.lora) if options.lora else TensorFiles.of(source)
-
-    network = FAMILIES[model_type](Decoder(open_files), config)
-    settings = text.read_text_settings(checkpoint, config, network.logits.width)
-    write = functools.partial(_write, source, model_type, network, settings)
+    described = describe(source, options.lora)
+    network, settings = described.network, described.settings
+    if options.drafter:
+        described.drafter = dflash.attach(network, described.decoder, options.drafter, options.drafter_without)
+    elif options.captures:
+        dflash.capture(network, options.captures)
+    write = functools.partial(_write, described)
     ids = None
     if isinstance(options.calibrate, Path):
         ids = calibration_text.read_from(options.calibrate, settings.tokenizer, network.max_context)
@@ -73,17 +87,11 @@ def _rounded(network: Network, weights: DType) -> dict[Matrix, Stored]:
     return {m: quantize.to_nearest(m, dtype) for m, dtype in quantize.choose_types(network, weights).items()}
 
 
-def _write(
-    source: Source,
-    model_type: str,
-    network: Network,
-    settings: text.TextSettings,
-    options: Options,
-    storage: Storage,
-    folder: Path,
-) -> None:
-    layout = cache_layout(network, options.cache)
-    graphs = lower(network, storage, layout)
+def _write(described: Described, options: Options, storage: Storage, folder: Path) -> None:
+    source, network, settings, attached = described.source, described.network, described.settings, described.drafter
+    layout = cache_layout(ordered(network.hidden), options.cache)
+    drafter = attached.describe(cache_layout(ordered(*network.draft.values()), options.cache)) if attached else None
+    graphs = lower(network, storage, layout, drafter)
     size, free = writer.stored_bytes(graphs), shutil.disk_usage(folder).free
     if size > free:
         raise Error(f"the disk is full: the bundle needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
@@ -91,12 +99,15 @@ def _write(
         writer.write(folder / manifest.GRAPH, graphs, bar.update)
     for name, content in settings.files.items():
         (folder / name).write_bytes(content)
+    for name, read in attached.tables.items() if attached else ():
+        table = read()
+        np.save(folder / name, table.astype("f2") if table.ndim == 2 and options.weights != "float32" else table)
     description = manifest.Manifest(
         format_version=manifest.FORMAT_VERSION,
         kind="text",
         source=source.name,
         revision=source.revision,
-        model_type=model_type,
+        model_type=described.model_type,
         options=options.recorded(),
         width=network.hidden.width,
         vocabulary=network.logits.width,
@@ -107,6 +118,8 @@ def _write(
         special_tokens=settings.special_tokens,
         sampling=settings.sampling,
         files={p.name: manifest.File(p.stat().st_size, files.sha256(p)) for p in sorted(folder.iterdir())},
+        captures=list(attached.captures if attached else options.captures) or None,
+        drafter=drafter,
     )
     description.write(folder)
     _try_out(Bundle(folder, description))
@@ -118,9 +131,11 @@ def _try_out(bundle: Bundle) -> None:
     def run(model: litert.CompiledModel) -> None:
         executor = Executor(model, bundle.manifest, Rule(context=8, keep=0, drop=1))
         cache = executor.new_cache()
-        cache.tokens.extend(np.linspace(0, bundle.manifest.vocabulary - 1, 4, dtype=int))
-        while cache.unread:
-            step = cache.plan(most_rows=3, outputs_from=0)
+        cache.tokens.extend(np.linspace(0, bundle.manifest.vocabulary - 1, 8, dtype=int))
+        for rows in (3, *executor.shared_rows):
+            step = cache.plan(rows, outputs_from=0)
+            if bundle.manifest.drafter and not np.isfinite(executor.draft([step])[0]["logits"]).all():
+                raise Error("the exported drafter gives logits that are not finite")
             (outcome,) = executor.run([step])
             if not np.isfinite(outcome.logits).all():
                 raise Error(f"the exported graph of {bundle.manifest.source} gives logits that are not finite")

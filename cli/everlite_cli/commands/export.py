@@ -20,6 +20,8 @@ def define(values: flags.FlagValues) -> None:
     calibrate = "Round with the help of TEXT, or of text that the model writes. int4 does unless given --nocalibrate."
     flags.DEFINE_bool("calibrate", None, calibrate, **here)
     flags.DEFINE_string("lora", None, "A PEFT adapter to merge in: a hub id or a folder.", **here)
+    flags.DEFINE_string("drafter", None, "A DFlash drafter for MODEL: a hub id or a folder.", **here)
+    flags.DEFINE_list("drafter_without", [], "Parts of the drafter to switch off: norms, gate, windows.", **here)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
@@ -29,4 +31,5 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     if len(text) > bool(values.calibrate):
         raise everlite.Error(f"there is one argument too many, {text[-1]!r}; the output folder goes after -o")
     calibrate = text[0] if text else values.calibrate
-    print(everlite_export.export(model, values.output, values.weights, values.cache, calibrate, values.lora))
+    options = {name: values[name].value for name in ("weights", "cache", "lora", "drafter", "drafter_without")}
+    print(everlite_export.export(model, values.output, calibrate=calibrate, **options))

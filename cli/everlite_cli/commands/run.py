@@ -7,6 +7,7 @@ import json
 import os
 import select
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("json_schema", None, "Hold the answer to a JSON schema: a file, or the schema itself.", **here)
     flags.DEFINE_string("session", None, "Resume the conversation in this file, and save it after each answer.", **here)
     flags.DEFINE_bool("quiet", False, "Print no statistics.", short_name="q", **here)
+    models.define_draft(values)
     models.define_loading(values)
 
 
@@ -91,7 +93,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
             if saved:
                 session.save(saved)
 
-    with models.load(str(bundle), values) as model:
+    with models.load(str(bundle), values) as model, ExitStack() as stack:
+        options["draft"] = models.draft(values, stack)
         session = model.restore(saved) if saved and saved.exists() and saved.stat().st_size else model.session()
         if session.tokens and raw == bool(session.messages):
             raise everlite.Error(f"{saved} holds {'a chat; leave out' if raw else 'plain text; add'} --raw")

@@ -31,6 +31,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("queue", 64, "Most requests that wait for each model; any more get a 429.", **here)
     memory = "Megabytes for each model's caches. Default: an eighth of the machine's memory."
     flags.DEFINE_integer("memory", None, memory, lower_bound=1, **here)
+    models.define_draft(values)
     models.define_loading(values)
 
 
@@ -65,7 +66,10 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         listener = stack.enter_context(_listen(values.host, values.port))
         loaded = {name: stack.enter_context(models.load(name, values, **limits)) for name in dict.fromkeys(arguments)}
         origins = [origin.rstrip("/") for origin in values.cors or []]
-        application = app.build(loaded, values.max_tokens, [values.host, *(values.allow_host or [])], origins, api_key)
+        draft, hosts = models.draft(values, stack), [values.host, *(values.allow_host or [])]
+        for model in loaded.values():
+            model.generate([0], 0, draft=draft)  # refuses a draft that the model cannot use
+        application = app.build(loaded, values.max_tokens, draft, hosts, origins, api_key)
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             print("everlite: warning: other machines can reach this server, and it has no --api-key", file=sys.stderr)

@@ -28,8 +28,8 @@ from everlite_cli.server.tools import tool_format
 
 
 class _Api:
-    def __init__(self, models: Mapping[str, everlite.Model], default_limit: int) -> None:
-        self._models, self._default_limit = models, default_limit
+    def __init__(self, models: Mapping[str, everlite.Model], default_limit: int, draft: bodies.Draft) -> None:
+        self._models, self._default_limit, self._draft = models, default_limit, draft
         self._tools = {name: tool_format(model.tokenizer) for name, model in models.items()}
         self._metrics, self._started = Metrics(), int(time.time())
 
@@ -53,14 +53,14 @@ class _Api:
         return Answering(reply, bool(body.stream), on_end)
 
     async def chat(self, request: Request) -> Response:
-        body = await bodies.read(request, bodies.ChatBody)
+        body = await bodies.read(request, bodies.ChatBody, self._draft)
         name = self._name(body.model)
         model, tools = self._models[name], self._tools[name]
         choices = [ChatChoice(model, body, index, self._limit(body), tools) for index in range(body.n or 1)]
         return self._answer(name, ChatReply(name, choices, bool(body.logprobs), body.stream_options), body)
 
     async def completions(self, request: Request) -> Response:
-        body = await bodies.read(request, bodies.CompletionBody)
+        body = await bodies.read(request, bodies.CompletionBody, self._draft)
         name = self._name(body.model)
         choices = [
             Choice(self._models[name], prompt, self._limit(body), body.options(index % (body.n or 1)))
@@ -110,11 +110,12 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def build(
     models: Mapping[str, everlite.Model],
     default_limit: int,
+    draft: bodies.Draft,
     hosts: Sequence[str],
     origins: Sequence[str],
     api_key: str | None,
 ) -> Starlette:
-    api = _Api(models, default_limit)
+    api = _Api(models, default_limit, draft)
     routes = [
         Route("/", _page),
         Route("/health", _health),

@@ -12,6 +12,7 @@ from everlite_cli.server.errors import ApiError
 MAX_BODY_BYTES, MAX_CHOICES, MAX_TOKENS, MAX_TOOLS = 2 << 20, 16, 1 << 20, 128
 
 Json = dict[str, Any]
+Draft = str | everlite.Model
 Limit = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
@@ -69,12 +70,15 @@ class Body(_Fields):
     response_format: ResponseFormat | None = None
     priority: int | None = None
     ignore_eos: bool | None = None
+    draft: Literal["auto", "off", "ngram", "dflash"] | None = None
+    _default_draft: Draft = "auto"
 
     def options(self, choice: int) -> everlite.Options:
         options: Any = self.model_dump(include={"temperature", "top_p", "min_p", "repetition_penalty", "priority"})
         options |= self.model_dump(include={"presence_penalty", "frequency_penalty"})
         result: everlite.Options = options
         result["top_k"] = 0 if self.top_k == -1 else self.top_k
+        result["draft"] = self.draft or self._default_draft
         result["stop"] = self.stop or None
         result["seed"] = None if self.seed is None else self.seed + choice
         result["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
@@ -203,7 +207,7 @@ def _parse(text: str | bytes, what: str) -> Any:
         raise ApiError(400, f"{what} must be valid JSON: {error}") from None
 
 
-async def read(request: Request, kind: type[B]) -> B:
+async def read(request: Request, kind: type[B], default_draft: Draft) -> B:
     too_large = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MB")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -218,7 +222,9 @@ async def read(request: Request, kind: type[B]) -> B:
         if fields.get(name) is not None and fields[name] not in harmless:
             raise ApiError(400, f"this server cannot honour {name}; leave it out", name, "unsupported_parameter")
     try:
-        return kind.model_validate(fields)
+        body = kind.model_validate(fields)
+        body._default_draft = default_draft
+        return body
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part) for part in first["loc"] if isinstance(part, int) or part.isidentifier())

@@ -10,7 +10,7 @@ import numpy as np
 from everlite import Error
 from everlite_export._calibration import evaluate
 from everlite_export._calibration.rounding import Rounder
-from everlite_export._decoder.nodes import Embed, Linear, Network, Node
+from everlite_export._decoder.nodes import Embed, Linear, Network, Node, ordered
 from everlite_export._progress import progress
 from everlite_export._tflite.graph import Array, DType, Stored
 from everlite_export._weights.matrix import Matrix
@@ -39,8 +39,8 @@ def _round(matrix: Matrix, dtype: DType, rounder: Rounder, prefix: Path, keep: b
 
 
 def calibrate(network: Network, types: Mapping[Matrix, DType], ids: Array, scratch: Path) -> dict[Matrix, Stored]:
-    """ids: [pieces, length]. Returns the matrices of all products; the files behind them are in `scratch`."""
-    order = network.nodes()
+    """ids: [pieces, length]. Returns the matrices of the model's own products, whose files are in `scratch`."""
+    order = ordered(network.logits)
     products = [node for node in order if isinstance(node, Linear)]
     order = order[: order.index(products[-1]) + 1]
     uses_left = Counter(source for node in order for source in node.inputs)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from everlite._engine.ring import Ring
+from everlite._engine.ring import Ring, Shape
 from everlite._engine.rotary import Angles
 from everlite_export._decoder import nodes as n
 from everlite_export._tflite.graph import Array
@@ -22,7 +22,7 @@ def _rope(x: Array, node: n.Rope) -> Array:
 
 def _attend(q: Array, k: Array, v: Array, node: n.Attend) -> Array:
     pieces, length, _ = q.shape
-    Ring(0, length, node.window).fill_causal(mask := np.empty((length, length), np.float32))
+    Ring(0, length, node.window).fill_own(mask := np.empty((length, length), np.float32), Shape.chain(length))
     result = np.empty_like(q)
     # [pieces, heads, group, rows, size]
     shape = pieces, length, k.shape[2] // node.head_size, -1, node.head_size
@@ -40,7 +40,7 @@ def _attend(q: Array, k: Array, v: Array, node: n.Attend) -> Array:
 
 def embed(node: n.Embed, ids: Array) -> Array:
     result, at = np.empty((*ids.shape, node.width), np.float32), 0
-    for band in node.table.bands():
+    for band in node.matrix.bands():
         here = (ids >= at) & (ids < at + len(band))
         result[here] = band[ids[here] - at]
         at += len(band)

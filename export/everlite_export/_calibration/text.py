@@ -61,7 +61,7 @@ def written_by(model: everlite.Model) -> Array:
     length = min(LENGTH, model.context)
     pieces = [prompt[: length // 2] for prompt in prompts[:PIECES]]
     plain: everlite.Options = {"temperature": 1, "top_k": 0, "top_p": 0.98, "min_p": 0, "repetition_penalty": 1}
-    plain["ignore_stop_tokens"] = True
+    plain["ignore_stop_tokens"], plain["draft"] = True, "off"
     total = sum(length - len(piece) for piece in pieces)
     with progress("Writing calibration text", total, " tokens") as bar:
         streams = []

@@ -7,6 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 from everlite import Error
+from everlite._store.records import read_json
+from everlite_export._checkpoint.source import Source
 
 T = TypeVar("T")
 
@@ -80,3 +82,13 @@ class Config:
                     f"{self.where} has the unsupported option {key!r:.60} (remove it if it has no effect);"
                     f" supported: {', '.join(sorted(self._read))}"
                 )
+
+
+def read_config(source: Source, also_fetch: Sequence[str] = ()) -> Config:
+    path = source.fetch(["config.json", *also_fetch]) / "config.json"
+    if not path.is_file():
+        raise Error(f"{source.name} has no config.json, so it is not a Hugging Face checkpoint")
+    config = Config(read_json(path))
+    if config.get("quantization_config") or config.get("quantization"):
+        raise Error(f"{source.name} is already quantised (quantization_config); export the original weights")
+    return config

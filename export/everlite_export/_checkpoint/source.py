@@ -38,7 +38,7 @@ class Source:
 
     def fetch(self, names: Sequence[str]) -> Path:
         """The folder, with those of the named files that the checkpoint has."""
-        if self.on_hub:
+        if self.on_hub and (names or not self.folder):
             self.folder = self._download(names)
             self.revision = self.folder.name
         assert self.folder

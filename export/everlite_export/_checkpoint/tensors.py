@@ -68,10 +68,10 @@ class TensorFiles:
             )
         return self._entries[name][1]
 
-    def claim(self, name: str, shape: tuple[int, ...]) -> None:
+    def claim(self, name: str, shape: tuple[int, ...], integers: bool = False) -> None:
         """Checks a tensor against the model's description, without reading it."""
         found, dtype = self.shape(name), self._entries[name][2]
-        if dtype not in _FLOATS:
+        if dtype not in _FLOATS and not (integers and dtype in ("I32", "I64")):
             raise Error(f"{name} has type {dtype}; supported: float32, float16, bfloat16 (export an unquantised model)")
         if found != shape:
             raise Error(f"{name} has shape {list(found)}, and config.json implies {list(shape)}")

@@ -1,7 +1,7 @@
 """The part of a step that meets the executor: angles, masks and caches come in, and new cache rows go out."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import numpy as np
@@ -9,14 +9,14 @@ import numpy as np
 from everlite import Error
 from everlite._store.manifest import SMALLEST_SCALE, CacheLayout, Layer, Rotary, Signature
 from everlite_export._decoder import nodes as n
-from everlite_export._tflite.graph import Graph, Tensor
+from everlite_export._tflite.graph import DType, Graph, Shape, Tensor
 
 # Sizes at load. Above 1, so that XNNPACK cannot mistake a resizable axis for one that broadcasts.
 _SLOTS, _FREE_AXIS = 16, 2
 
 
-def cache_layout(network: n.Network, dtype: Literal["float32", "int8"]) -> CacheLayout:
-    attends = [node for node in network.nodes() if isinstance(node, n.Attend)]
+def cache_layout(nodes: Sequence[n.Node], dtype: Literal["float32", "int8"]) -> CacheLayout:
+    attends = [node for node in nodes if isinstance(node, n.Attend | n.AttendContext)]
     shapes = {(node.inputs[1].width // node.head_size, node.head_size) for node in attends}
     if len(shapes) != 1:
         raise Error("every attention layer must have the same number and size of key-value heads")
@@ -32,29 +32,44 @@ def cache_layout(network: n.Network, dtype: Literal["float32", "int8"]) -> Cache
 
 
 class StepInputs:
-    """Declares a signature's inputs, and builds rotation and attention over them.
+    """Declares a signature's inputs for one cache, and builds rotation and attention over them.
 
     A reshape can leave only one axis free, so a signature has either one session or a fixed number of rows.
     """
 
-    def __init__(self, g: Graph, layout: CacheLayout, signature: Signature) -> None:
-        self.g, self.layout, self.signature = g, layout, signature
+    def __init__(self, g: Graph, layout: CacheLayout, signature: Signature, prefix: str = "") -> None:
+        self.g, self.layout, self.signature, self.prefix = g, layout, signature, prefix
         self.sessions, self.rows = signature.sessions or _FREE_AXIS, signature.rows or _FREE_AXIS
-        self.tokens = g.input("tokens", (self.sessions * self.rows,), "int32", resizable=[0])
-        free = [0] if signature.sessions is None else [2]
-        self._masks = {
-            window: g.input(f"mask_{index}", (self.sessions, 1, self.rows, _SLOTS + self.rows), resizable=[*free, 3])
-            for index, window in enumerate(layout.banks)
-        }
         self._new_rows: dict[tuple[str, int], Tensor] = {}
         self._layers: Iterator[tuple[int, Layer]] = enumerate(layout.layers)
         # Built at first use, so that the embedding look-up is the first operator. Any before it would make LiteRT
         # split the graph, and expand the whole cache to float32 ahead of the first layer.
         self._angles, self._factors = functools.cache(self._new_angles), functools.cache(self._new_factors)
+        self._mask, self._stacked_mask = functools.cache(self._new_mask), functools.cache(self._new_stacked_mask)
+
+    def tokens(self) -> Tensor:
+        return self.g.input("tokens", (self.sessions * self.rows,), "int32", resizable=[0])
+
+    def _input(self, name: str, shape: Shape, resizable: Sequence[int], dtype: DType = "float32") -> Tensor:
+        return self.g.input(self.prefix + name, shape, dtype, resizable)
+
+    def _new_mask(self, window: int | None) -> Tensor:
+        index, free = list(self.layout.banks).index(window), 0 if self.signature.rows else 2
+        return self._input(f"mask_{index}", (self.sessions, 1, self.rows, _SLOTS + self.rows), [free, 3])
+
+    def _new_stacked_mask(self, window: int | None, group: int) -> Tensor:
+        return self.g.concat([self._mask(window)] * group, 2) if self.rows > 1 else self._mask(window)
 
     def _new_angles(self, index: int) -> tuple[Tensor, Tensor]:
-        shape = self.tokens.shape[0], len(self.layout.rotaries[index].frequencies)
-        return self.g.input(f"cos_{index}", shape, resizable=[0]), self.g.input(f"sin_{index}", shape, resizable=[0])
+        shape = self.sessions * self.rows, len(self.layout.rotaries[index].frequencies)
+        return self._input(f"cos_{index}", shape, [0]), self._input(f"sin_{index}", shape, [0])
+
+    def _by_head(self, x: Tensor, heads: int) -> Tensor:
+        """[sessions, heads, rows, size]."""
+        if self.signature.rows == 1:
+            return x.reshape(-1, heads, 1, self.layout.head_size)
+        leading = (-1, self.rows) if self.signature.rows else (1, -1)
+        return x.reshape(*leading, heads, self.layout.head_size).transpose(0, 2, 1, 3)
 
     def _new_factors(self, index: int, heads: int) -> list[Tensor]:
         """What multiplies each channel itself, the one half a rotation later, and the one half a rotation earlier."""
@@ -64,7 +79,7 @@ class StepInputs:
         if rest:  # channels that do not rotate
             column = g.slice(zero, 1, 0, 1)
             pairs = [[*pair, column + np.full(rest, own)] for pair, own in zip(pairs, (1, 0, 0), strict=True)]
-        return [g.concat([g.concat(pair, 1)] * heads, 1) if heads > 1 else g.concat(pair, 1) for pair in pairs]
+        return [g.concat([g.concat(pair, 1)] * heads, 1) for pair in pairs]
 
     def rope(self, x: Tensor, rotary: Rotary, head_size: int) -> Tensor:
         """Shifts whole rows rather than splitting heads: XNNPACK would wake its threads for each strided operator."""
@@ -76,15 +91,22 @@ class StepInputs:
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         g, heads, size = self.g, self.layout.heads, self.layout.head_size
         index, layer = next(self._layers)
-        mask, width = self._masks[layer.window], q.shape[1]
+        width, rows = q.shape[1], self.rows
+        group = width // (heads * size)
         keys, key_scales = self._joined("k", index, k)
         values, value_scales = self._joined("v", index, v)
-        q = q.reshape(-1, heads, width // (heads * size), size)  # [rows, heads, group, size]
-        if self.signature.rows == 1:
+        if self.signature.rows:
             # The cache dwarfs the scores, so it goes straight into the products, which XNNPACK then reads as int8.
-            scores = g.matmul(q, keys, transpose_y=True)  # [sessions, heads, group, slots + 1]
+            q = self._by_head(q, heads * group).reshape(-1, heads, group * rows, size)
+            scores = g.matmul(q, keys, transpose_y=True)  # [sessions, heads, group * rows, slots + rows]
+            mask = self._stacked_mask(layer.window, group)
             weights = g.softmax((scores * key_scales if key_scales else scores) + mask)
-            return g.matmul(weights * value_scales if value_scales else weights, values).reshape(-1, width)
+            result = g.matmul(weights * value_scales if value_scales else weights, values)
+            if rows > 1:
+                result = result.reshape(-1, heads * group, rows, size).transpose(0, 2, 1, 3)
+            return result.reshape(-1, width)
+
+        q, mask = q.reshape(-1, heads, group, size), self._mask(layer.window)
 
         def scaled(x: Tensor, scales: Tensor | None) -> Tensor:  # here the scores dwarf the cache
             return (x * scales.reshape(1, heads, -1, 1) if scales else x).reshape(heads, 1, -1, size)
@@ -102,21 +124,25 @@ class StepInputs:
         g, heads, size = self.g, self.layout.heads, self.layout.head_size
         shape, free = (self.sessions, heads), [] if self.signature.sessions else [0]
         self._new_rows[kind, index] = new
-        cached = g.input(f"{kind}_{index}", (*shape, _SLOTS, size), self.layout.dtype, [*free, 2])
-        if self.signature.rows == 1:
-            new = new.reshape(-1, heads, 1, size)
-        else:
-            new = new.reshape(1, -1, heads, size).transpose(0, 2, 1, 3)
+        cached = self._input(f"{kind}_{index}", (*shape, _SLOTS, size), [*free, 2], self.layout.dtype)
+        new = self._by_head(new, heads)
         if self.layout.dtype == "float32":
             return g.concat([cached, new], 2), None
-        scales = g.input(f"{kind}_scale_{index}", (*shape, 1, _SLOTS), resizable=[*free, 3])
+        scales = self._input(f"{kind}_scale_{index}", (*shape, 1, _SLOTS), [*free, 3])
         peaks = g.reduce("REDUCE_MAX", g.unary("ABS", new)) + SMALLEST_SCALE
         values = g.to_float(g.concat([cached, g.to_int8(new / peaks)], 2))
-        return values, g.concat([scales, peaks if self.signature.rows == 1 else peaks.reshape(1, heads, 1, -1)], 3)
+        if self.rows > 1:
+            peaks = peaks.reshape(self.signature.sessions or -1, heads, 1, self.signature.rows or -1)
+        return values, g.concat([scales, peaks], 3)
+
+    def append(self, k: Tensor, v: Tensor) -> None:
+        """The next layer's new rows, for a cache that this signature does not read."""
+        index, _ = next(self._layers)
+        self._new_rows |= {("k", index): k, ("v", index): v}
 
     def finish(self) -> None:
         """One output for each bank, [rows, keys then values, heads, size]: LiteRT takes time for every tensor."""
         for bank, layers in enumerate(self.layout.banks.values()):
             rows = self.g.concat([self._new_rows[kind, layer] for kind in "kv" for layer in layers], 1)
             shape = -1, 2 * len(layers), self.layout.heads, self.layout.head_size
-            self.g.output(f"new_kv_{bank}", rows.reshape(*shape), resizable=[0])
+            self.g.output(f"new_{self.prefix}kv_{bank}", rows.reshape(*shape), resizable=[0])

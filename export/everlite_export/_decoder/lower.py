@@ -5,13 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from everlite._store.manifest import CacheLayout, Signature
+from everlite._store.manifest import DRAFTER, CacheLayout, Drafter, Signature
 from everlite_export._decoder import nodes as n
 from everlite_export._decoder.attention import StepInputs
 from everlite_export._tflite.graph import Graph, Stored, Tensor
 from everlite_export._weights.matrix import Matrix
 
-SIGNATURES = {"prefill": Signature(sessions=1, rows=None), "decode": Signature(sessions=None, rows=1)}
+SIGNATURES = {
+    "prefill": Signature(sessions=1, rows=None),
+    "decode": Signature(sessions=None, rows=1),
+    "verify": Signature(sessions=None, rows=4),
+}
 
 Storage = Mapping[Matrix, Stored]
 
@@ -29,21 +33,31 @@ class _Lowering:
         self.g, self.network, self.weights, self.step = graph, network, weights, step
         self.values: dict[n.Node, Tensor] = {}
 
-    def run(self, nodes: Sequence[n.Node]) -> Tensor:
-        for node in nodes:
+    def run(self, root: n.Node) -> Tensor:
+        for node in n.ordered(root, known=self.values):
             if node not in self.values:
                 self.values[node] = self.lower(node, *(self.values[x] for x in node.inputs))
-        return self.values[nodes[-1]]
+        return self.values[root]
 
     def lower(self, node: n.Node, *inputs: Tensor) -> Tensor:
         g, step = self.g, self.step
         match node, inputs:
             case n.Embed(), () if step:
-                return g.lookup(step.tokens, self.weights(node.table))
+                return g.lookup(step.tokens(), self.weights(node.matrix))
             case n.Add(), (x, y):
                 return x + y
-            case n.Multiply(), (x, y):
+            case n.Multiply(), (x, y) if x.shape == y.shape:
                 return x * y
+            case n.Multiply(), (x, y):
+                return (x.reshape(-1, node.width // y.shape[1]) * y.reshape(-1, 1)).reshape(-1, node.width)
+            case n.Join(), parts:
+                return g.concat(parts, 1)
+            case n.Output(), (x,):
+                return x
+            case n.Delay(), (x,) if step:
+                x, gap = x.reshape(-1, step.rows * node.width), node.rows * node.width
+                edge = g.slice(x, 1, 0, gap)
+                return g.concat([edge - edge, g.slice(x, 1, 0, x.shape[1] - gap)], 1).reshape(-1, node.width)
             case n.Scale(), (x,):
                 return x * node.factors
             case n.Norm(), (x,):
@@ -60,9 +74,11 @@ class _Lowering:
                 return g.gelu_tanh(x)
             case n.Activation(kind="tanh"), (x,):
                 return g.unary("TANH", x)
+            case n.Activation(kind="softplus"), (x,):
+                return g.unary("RELU", x) + g.unary("LOG", g.unary("EXP", g.unary("NEG", g.unary("ABS", x))) + 1)
             case n.Rope(), (x,) if step:
                 return step.rope(x, node.rotary, node.head_size)
-            case n.Attend(), (q, k, v) if step:
+            case n.Attend() | n.AttendContext(), (q, k, v) if step:
                 return step.attend(q, k, v)
         raise NotImplementedError(node)
 
@@ -80,21 +96,34 @@ class _Lowering:
         return self.values[node]
 
 
-def lower(network: n.Network, storage: Storage, layout: CacheLayout) -> list[Graph]:
+def lower(network: n.Network, storage: Storage, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
     @functools.cache  # the signatures must share each weight
     def weights(*matrices: Matrix) -> Stored:
         return storage[matrices[0]] if len(matrices) == 1 else _stack([storage[matrix] for matrix in matrices])
 
-    order = network.nodes()
-    cut = order.index(network.hidden) + 1
+    contexts = [node.context for node in network.nodes() if isinstance(node, n.AttendContext)]
     graphs = [Graph(name) for name in SIGNATURES]
-    for graph in graphs:
-        step = StepInputs(graph, layout, SIGNATURES[graph.name])
-        graph.output("hidden", _Lowering(graph, network, weights, step).run(order[:cut]), resizable=[0])
+    for graph, signature in zip(graphs, SIGNATURES.values(), strict=True):
+        step = StepInputs(graph, layout, signature)
+        lowering = _Lowering(graph, network, weights, step)
+        graph.output("hidden", lowering.run(network.hidden), resizable=[0])
         step.finish()
+        if network.captures:
+            graph.output("captures", lowering.run(network.captures), resizable=[0])
+        if drafter:
+            lowering.step = step = StepInputs(graph, drafter.cache, signature, DRAFTER)
+            for keys, values in contexts:
+                step.append(lowering.run(keys), lowering.run(values))
+            step.finish()
 
-    graph = Graph("head")
+    graphs.append(graph := Graph("head"))
     head = _Lowering(graph, network, weights, None)
     head.values[network.hidden] = graph.input("hidden", (1, network.hidden.width), resizable=[0])
-    graph.output("logits", head.run(order[cut:]), resizable=[0])
-    return [*graphs, graph]
+    graph.output("logits", head.run(network.logits), resizable=[0])
+    if drafter:
+        graphs.append(graph := Graph("draft"))
+        step = StepInputs(graph, drafter.cache, Signature(sessions=None, rows=drafter.block), DRAFTER)
+        block = _Lowering(graph, network, weights, step)
+        for name, node in network.draft.items():
+            graph.output(name, block.run(node), resizable=[0])
+    return graphs

@@ -5,6 +5,7 @@ A family's file builds it, the passes in `_weights` rewrite it, and `lower` turn
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -32,12 +33,23 @@ class Add(Node):
 
 
 class Multiply(Node):
-    pass
+    """If the second input is narrower, each of its channels multiplies a run of the first's."""
+
+
+class Join(Node):
+    """Its inputs side by side."""
+
+
+@dataclass(eq=False)
+class Delay(Node):
+    """The row that stands `rows` earlier in a drafter's block, or zeros."""
+
+    rows: int
 
 
 @dataclass(eq=False)
 class Embed(Node):
-    table: Matrix
+    matrix: Matrix
 
 
 @dataclass(eq=False)
@@ -76,7 +88,7 @@ class Mix(Node):
 
 @dataclass(eq=False)
 class Activation(Node):
-    kind: Literal["silu", "gelu_tanh", "tanh"]
+    kind: Literal["silu", "gelu_tanh", "tanh", "softplus"]
 
 
 @dataclass(eq=False)
@@ -93,8 +105,35 @@ class Attend(Node):
     window: int | None
 
 
+@dataclass(eq=False)
+class AttendContext(Node):
+    """A drafter's attention. Its cache holds `context`: keys and values made from the model's own rows."""
+
+    head_size: int
+    window: int | None
+    context: list[Node]
+
+
 def scaled(x: Node, factors: float | Array) -> Node:
     return Scale([x], x.width, np.resize(np.asarray(factors, np.float32), x.width))
+
+
+def ordered(*roots: Node, known: Iterable[Node] = ()) -> list[Node]:
+    """All that the roots depend on, each after its inputs, going back no further than `known`."""
+    order: list[Node] = []
+    seen = set(known)
+    stack = [(top := Node(list(roots), 0), iter(top.inputs))]
+    while stack:  # not recursive: a deep model would pass Python's limit
+        if (child := next(stack[-1][1], None)) is None:
+            order.append(stack.pop()[0])
+        elif child not in seen:
+            seen.add(child)
+            stack.append((child, iter(child.inputs)))
+    return order[:-1]
+
+
+class Output(Node):
+    """Marks its input as read from outside, so that no pass changes it for another reader's sake."""
 
 
 @dataclass
@@ -104,24 +143,37 @@ class Network:
     hidden: Node
     logits: Node
     max_context: int
+    captures: Node | None = None
+    draft: dict[str, Node] = field(default_factory=dict)  # the outputs of a drafter's block
     users: dict[Node, list[Node]] = field(default_factory=dict)
 
     def nodes(self) -> list[Node]:
-        """Each after its inputs. Also brings `users` up to date."""
-        order: list[Node] = []
+        """The model's, then the drafter's. Also brings `users` up to date."""
+        contexts = [
+            x for node in ordered(*self.draft.values()) if isinstance(node, AttendContext) for x in node.context
+        ]
+        order = ordered(self.logits, *filter(None, [self.captures]), *contexts, *self.draft.values())
         self.users = defaultdict(list)
-        seen, stack = {self.logits}, [(self.logits, iter(self.logits.inputs))]
-        while stack:  # not recursive: a deep model would pass Python's limit
-            node, inputs = stack[-1]
-            if (child := next(inputs, None)) is None:
-                order.append(stack.pop()[0])
-            elif child not in seen:
-                seen.add(child)
-                stack.append((child, iter(child.inputs)))
         for node in order:
             for child in node.inputs:
                 self.users[child].append(node)
         return order
+
+    def layer_outputs(self) -> list[Node]:
+        """The residual stream as it leaves each layer, which adds to it twice."""
+        sums, node = [], self.hidden
+        while isinstance(node, Add):
+            sums.append(node)
+            node = node.inputs[0]
+        return list(reversed(sums[::2]))
+
+    def shared(self) -> dict[Matrix, list["Embed | Linear"]]:
+        """The matrices that a head shares, with the embedding or a drafter's head, and their readers."""
+        readers: dict[Matrix, list[Embed | Linear]] = defaultdict(list)
+        for node in self.nodes():
+            if isinstance(node, Embed | Linear):
+                readers[node.matrix].append(node)
+        return {m: r for m, r in readers.items() if len(r) > 1 and any(isinstance(node, Linear) for node in r)}
 
     def replace(self, old: Node, new: Node) -> None:
         """Whatever read `old` at the last call of `nodes` now reads `new`."""

@@ -45,7 +45,4 @@ def build(m: Decoder, c: Config) -> Network:
         x += norm(a, f"{layer}.post_attention_layernorm")
         h = gated_mlp(m, s, norm(x, f"{layer}.pre_feedforward_layernorm"), f"{layer}.mlp")
         x += norm(h, f"{layer}.post_feedforward_layernorm")
-    logits = m.head(norm(x, "model.norm"), "lm_head", s.tied)
-    if cap:
-        logits = m.scale(m.activate(m.scale(logits, 1 / cap), "tanh"), cap)
-    return m.finish(x, logits, s.limit)
+    return m.finish(x, m.capped(m.head(norm(x, "model.norm"), "lm_head", s.tied), cap), s.limit)

@@ -17,6 +17,7 @@ DType = Literal["float32", "int32", "int8", "int4"]
 Shape = tuple[int, ...]
 
 INT8_STEP = 1 / 127  # an int8 tensor that is not a weight stands for values from -1 to 1
+_MOST_PARTS = 5  # XNNPACK takes no wider concatenation
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,6 +166,11 @@ class Graph:
         return self.apply("GELU", [x], x.shape, ("GeluOptions", {"approximate": True}))
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        if len(parts) == 1:
+            return parts[0]
+        if len(parts) > _MOST_PARTS:
+            step = -(-len(parts) // _MOST_PARTS)
+            parts = [self.concat(parts[at : at + step], axis) for at in range(0, len(parts), step)]
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
         return self.apply("CONCATENATION", parts, tuple(shape), ("ConcatenationOptions", {"axis": axis % len(shape)}))

@@ -65,12 +65,17 @@ class _Pass:
         for reader in readers:
             reader.matrix = reader.matrix.on_inputs(change)
 
-    def tied(self, embed: Embed, head: Linear) -> None:
+    def shared(self, matrix: Matrix, readers: list[Embed | Linear]) -> None:
         """One table serves both ends, so each look-up is transformed back."""
-        mix = _hadamard(embed.width, _FOLDED_BLOCK)
-        embed.table = head.matrix = embed.table.on_inputs(_blockwise(mix))
-        head.inputs = [Mix(head.inputs, embed.width, mix)]
-        self.network.replace(embed, Mix([embed], embed.width, mix.T))
+        width = matrix.shape[1]
+        mix = _hadamard(width, _FOLDED_BLOCK)
+        matrix = matrix.on_inputs(_blockwise(mix))
+        for reader in readers:
+            reader.matrix = matrix
+            if isinstance(reader, Linear):
+                reader.inputs = [Mix(reader.inputs, width, mix)]
+            else:
+                self.network.replace(reader, Mix([reader], width, mix.T))
 
     def inputs(self, source: Node, readers: list[Linear]) -> None:
         columns, rows = _norms([reader.matrix for reader in readers])
@@ -96,13 +101,12 @@ class _Pass:
 
 def change_basis(network: Network) -> None:
     """Expects the norms' gains to be folded into the weights."""
-    order, change = network.nodes(), _Pass(network)
-    embeds = {node.table: node for node in order if isinstance(node, Embed)}
-    groups = {node: [user for user in network.users[node] if isinstance(user, Linear)] for node in order}
+    order, shared, change = network.nodes(), network.shared(), _Pass(network)
+    groups = {x: [u for u in network.users[x] if isinstance(u, Linear) and u.matrix not in shared] for x in order}
+    for matrix, sharers in shared.items():
+        change.shared(matrix, sharers)
     for source, readers in groups.items():
         match source, readers:
-            case _, [head] if head.matrix in embeds:
-                change.tied(embeds[head.matrix], head)
             case Attend(inputs=[_, _, Linear() as values]) as attend, [_] if change.alone(source, values):
                 change.values(attend, readers, values)
             case _, [_, *_]:

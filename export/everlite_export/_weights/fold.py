@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from everlite_export._decoder.nodes import Embed, Linear, Network, Node, Rope, Scale
+from everlite_export._decoder.nodes import Linear, Network, Node, Rope, Scale
 
 
 def _absorb(network: Network, node: Node, scale: Scale) -> bool:
@@ -19,13 +19,12 @@ def _absorb(network: Network, node: Node, scale: Scale) -> bool:
 
 
 def fold_scales(network: Network) -> None:
-    order = network.nodes()
-    tables = {node.table for node in order if isinstance(node, Embed)}
-    for node in order:
+    tables = network.shared()
+    for node in network.nodes():
         if not isinstance(node, Scale):
             continue
         source, users = node.inputs[0], network.users[node]
-        # A head that is tied to the embedding must keep its weights as they are.
+        # A head that shares its matrix must keep its weights as they are.
         readers = [user for user in users if isinstance(user, Linear) and user.matrix not in tables]
         if users and readers == users:
             for reader in readers:

@@ -44,6 +44,18 @@ class Matrix:
             at += len(band)
         return values
 
+    def some_rows(self, rows: Array) -> "Matrix":
+        """`rows` rise."""
+
+        def bands() -> Iterator[Array]:
+            at = 0
+            for band in self.bands():
+                if len(here := rows[(rows >= at) & (rows < at + len(band))]):
+                    yield band[here - at]
+                at += len(band)
+
+        return Matrix(f"{self.name}.some", (len(rows), self.shape[1]), bands)
+
     def on_inputs(self, change: Change) -> "Matrix":
         """Applies `change` to each row."""
         return Matrix(self.name, self.shape, lambda: map(change, self.bands()))

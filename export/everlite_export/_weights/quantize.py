@@ -14,7 +14,7 @@ _CLIPS = np.linspace(1, 0.5, 11, dtype=np.float32)  # shares of a row's largest 
 
 
 def choose_types(network: Network, weights: DType) -> dict[Matrix, DType]:
-    """In an int4 model, the embedding, the head and the last tenth of the layers stay int8.
+    """In an int4 model, the embedding, the head, the last tenth of the layers and a drafter stay int8.
 
     On SmolLM2 a weight there costs several times the divergence of one elsewhere, since nothing follows to mend it.
     """
@@ -24,7 +24,7 @@ def choose_types(network: Network, weights: DType) -> dict[Matrix, DType]:
     types: dict[Matrix, DType] = {}
     for index, node in enumerate(order):
         if isinstance(node, Embed | Linear):
-            matrix = node.table if isinstance(node, Embed) else node.matrix
+            matrix = node.matrix
             spared = isinstance(node, Embed) or index > sensitive_from or matrix.shape[1] % 2  # int4 packs in pairs
             types[matrix] = "int8" if weights == "int4" and spared else weights
     return types

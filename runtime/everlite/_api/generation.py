@@ -4,6 +4,7 @@ import time
 
 from everlite._api.options import Settings
 from everlite._api.results import Chunk, FinishReason, Stats
+from everlite._drafting.planner import Drafting
 from everlite._engine.cache import Cache
 from everlite._engine.jobs import Job
 from everlite._native.litert import Array
@@ -27,6 +28,8 @@ class Generation(Job[Chunk]):
         self._first_at: float | None = None
         self._picks = 0
         self._delivered = 0  # tokens that the owner has taken
+        self._drafting = Drafting(settings.draft, self._answer_at, final_length, settings.sampling.seed is not None)
+        self.drafting = self._drafting if settings.draft.sources else None
         if settings.max_tokens == 0:
             self._emit("", [], [], "length")
 
@@ -84,4 +87,6 @@ class Generation(Job[Chunk]):
             prefill_rate=(self._answer_at - self._before.length) / prefill if self._picks else 0.0,
             decode_rate=(self._picks - 1) / decode if self._picks > 1 else 0.0,
             evictions=self.cache.progress.evictions - self._before.evictions,
+            drafted=self._drafting.drafted,
+            accepted=self._drafting.accepted,
         )

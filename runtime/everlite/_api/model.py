@@ -1,6 +1,7 @@
 """A loaded model."""
 
 import functools
+import weakref
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,13 +16,17 @@ from everlite._api.requests import Prompt, Request
 from everlite._api.results import Chunk, Result
 from everlite._api.session import Session
 from everlite._api.stream import Stream, in_background
+from everlite._drafting.dflash import DFlash
+from everlite._drafting.ngram import Lookup
+from everlite._drafting.planner import Choice
+from everlite._drafting.smaller import SmallerModel
 from everlite._engine.cache import Cache
 from everlite._engine.eviction import Rule, Turns
 from everlite._engine.executor import Executor
 from everlite._engine.memory import Memory
 from everlite._engine.policy import Policy
 from everlite._engine.scheduler import Scheduler
-from everlite._errors import file_errors
+from everlite._errors import Error, file_errors
 from everlite._native import machine, weight_cache
 from everlite._store.bundle import Bundle, PathLike, open_bundle
 from everlite._store.manifest import GRAPH, TEMPLATE, TOKENIZER
@@ -70,13 +75,33 @@ class Model:
         self.context, self.keep, self.drop = rule.context, rule.keep, rule.drop
         self.tokenizer = tokenizer = open_tokenizer(bundle)
         compiled = weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads)
-        token_bytes = manifest.cache.slot_bytes * len(manifest.cache.layers)
+        token_bytes = sum(bank.slot_bytes for bank in manifest.banks)
         policy = Policy(most_padding=manifest.files[GRAPH].size // (_ATTENTION_COST * token_bytes))
         self._scheduler = Scheduler(Executor(compiled, manifest, rule), Memory(memory), policy, max_sessions, queue)
         is_blank = functools.cache(lambda token: tokenizer.decode([token], skip_special_tokens=False).isspace())
         self._turns = Turns(frozenset(manifest.stop_tokens), is_blank)
         self._schemas = Schemas(tokenizer._source, manifest.vocabulary, manifest.stop_tokens)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._drafts = {"auto": Choice([Lookup()]), "off": Choice([]), "ngram": Choice([Lookup()], always=True)}
+        if manifest.drafter:
+            dflash = DFlash(self._scheduler.executor, manifest.drafter, bundle.folder)
+            self._drafts |= {"auto": Choice([Lookup(), dflash]), "dflash": Choice([dflash], always=True)}
+        self._as_draft: weakref.WeakKeyDictionary[Model, Choice] = weakref.WeakKeyDictionary()  # for other models
+
+    def _draft_choice(self, draft: object) -> Choice:
+        if isinstance(draft, Model):
+            if not draft._scheduler.executor.model.close.alive:
+                raise Error("the draft model is closed; load it again")
+            if self not in draft._as_draft:
+                if not self.tokenizer._same_tokens(draft.tokenizer):
+                    raise Error(f"{draft._manifest.source} has another tokenizer, so it cannot draft for this model")
+                draft._as_draft[self] = Choice([SmallerModel(draft._scheduler, self._manifest.vocabulary)], always=True)
+            return draft._as_draft[self]
+        if isinstance(draft, str) and draft in self._drafts:
+            return self._drafts[draft]
+        if isinstance(draft, str) and draft == "dflash":
+            raise Error("this model has no DFlash drafter; export it with one (--drafter)")
+        raise Error(f'draft must be "auto", "off", "ngram", "dflash" or a loaded model, not {draft!r:.40}')
 
     def _detokenizer(self, continues: bool) -> Detokenizer:
         return Detokenizer(self.tokenizer._decode, self._anchor, continues)

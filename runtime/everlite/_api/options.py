@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from everlite import _checks
+from everlite._drafting.planner import Choice
 from everlite._errors import Error
 from everlite._text.constraint import Constraint
 from everlite._text.sampling import Sampling
@@ -42,7 +43,7 @@ class Options(TypedDict, total=False):
     template_variables: Mapping[str, Any] | None
     json_schema: Mapping[str, Any] | None
     answer_prefix: str | None
-    draft: str
+    draft: "str | Model | None"
     priority: int
 
 
@@ -57,6 +58,7 @@ class Settings:
     priority: int
     constraint: Constraint | None  # at its start; each answer takes a copy
     answer_prefix: str
+    draft: Choice
 
 
 def settings(model: "Model", max_tokens: int | None, options: Options) -> Settings:
@@ -64,8 +66,6 @@ def settings(model: "Model", max_tokens: int | None, options: Options) -> Settin
     if unknown := sorted(options.keys() - Options.__annotations__.keys()):
         raise Error(f"there is no option {unknown[0]!r}; the options are {', '.join(Options.__annotations__)}")
     given: dict[str, Any] = vars(manifest.sampling) | {k: v for k, v in options.items() if v is not None}
-    if given.get("draft", "auto") not in ("auto", "off"):
-        raise Error(f'draft must be "auto" or "off", not {given["draft"]!r:.40}')
     if not isinstance(variables := given.get("template_variables", {}), Mapping):
         raise Error("template_variables must map names to values")
     numbers: dict[str, Any] = {k: _checks.number(k, given[k], *span) for k, span in RANGES.items() if k in given}
@@ -85,6 +85,7 @@ def settings(model: "Model", max_tokens: int | None, options: Options) -> Settin
         template_variables=variables,
         constraint=model._schemas.compile(given["json_schema"]) if "json_schema" in given else None,
         answer_prefix=given.get("answer_prefix", ""),
+        draft=model._draft_choice(given.get("draft", "auto")),
         priority=_checks.integer("priority", given.get("priority", 0), -MAX_PRIORITY, MAX_PRIORITY),
     )
 

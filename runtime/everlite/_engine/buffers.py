@@ -7,23 +7,24 @@ from pathlib import Path
 import numpy as np
 
 from everlite._native.litert import Array, Tensors, zeros
-from everlite._store.manifest import SMALLEST_SCALE, CacheLayout
+from everlite._store.manifest import SMALLEST_SCALE, BankLayout
 
 
 class Bank:
     """The layers that share a window, for one or more sessions side by side. Every slot holds finite values."""
 
-    def __init__(self, layout: CacheLayout, layers: list[int], lanes: int, slots: int) -> None:
-        self.layers, self.slots = layers, slots
-        count, shape = 2 * len(layers), (lanes, layout.heads)  # the keys of all layers, then their values
-        self.values = zeros(count, (*shape, slots, layout.head_size), layout.dtype)
-        self.scales = zeros(count, (*shape, 1, slots)) if layout.dtype == "int8" else None
+    def __init__(self, layout: BankLayout, lanes: int, slots: int) -> None:
+        self.layout, cache = layout, layout.cache
+        count, shape = 2 * len(layout.layers), (lanes, cache.heads)  # the keys of all layers, then their values
+        self.values = zeros(count, (*shape, slots, cache.head_size), cache.dtype)
+        self.scales = zeros(count, (*shape, 1, slots)) if cache.dtype == "int8" else None
 
     @functools.cached_property
     def tensors(self) -> list[Tensors]:
         stacks = {"{}_{}": self.values, "{}_scale_{}": self.scales}
+        kinds = [self.layout.prefix + kind for kind in "kv"]
         return [
-            Tensors([name.format(kind, layer) for kind in "kv" for layer in self.layers], stack)
+            Tensors([name.format(kind, layer) for kind in kinds for layer in self.layout.layers], stack)
             for name, stack in stacks.items()
             if stack is not None
         ]
@@ -48,10 +49,10 @@ class Bank:
 class Block:
     """All the cache inputs of one step. Each session in it owns one lane: one index on the leading axis."""
 
-    def __init__(self, layout: CacheLayout, lanes: int, slots: tuple[int, ...]) -> None:
+    def __init__(self, layouts: list[BankLayout], lanes: int, slots: tuple[int, ...]) -> None:
         self.lanes, self.slots = lanes, slots
-        self.banks = [Bank(layout, layers, lanes, n) for layers, n in zip(layout.banks.values(), slots, strict=True)]
-        self.nbytes = sum(len(bank.layers) * bank.slots for bank in self.banks) * lanes * layout.slot_bytes
+        self.banks = [Bank(layout, lanes, n) for layout, n in zip(layouts, slots, strict=True)]
+        self.nbytes = lanes * sum(layout.slot_bytes * n for layout, n in zip(layouts, slots, strict=True))
 
 
 class SetAside:

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from everlite._engine.eviction import Rule
 from everlite._engine.ring import Ring
 from everlite._engine.rotary import Angles
 from everlite._native.litert import Array
-from everlite._store.manifest import CacheLayout
+from everlite._store.manifest import BankLayout
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,13 @@ class Step:
     tokens: Sequence[int]
     dropped: int  # the session's total, with the eviction that this step needs
     outputs: int  # how many of the last rows get logits
+    parents: tuple[int, ...] = ()  # a draft: for each row after the first, the row that it would follow
+    padded: int = 0  # rows to run, if that is more than it has
+
+    @property
+    def room(self) -> int:
+        """How many more tokens could follow the first row before the next eviction."""
+        return self.cache.rule.context + self.dropped - self.cache.progress.length - 1
 
 
 @dataclass(frozen=True)
@@ -45,13 +52,13 @@ class Progress:
 class Cache:
     """`tokens` is the truth. The slots follow it: whatever has not been read yet is read by later steps."""
 
-    def __init__(self, layout: CacheLayout, angles: list[Angles], rule: Rule) -> None:
-        self.layout, self.angles = layout, angles
-        self.bank_layers = list(layout.banks.values())
+    def __init__(self, layouts: list[BankLayout], angles: dict[str, list[Angles]], rule: Rule) -> None:
+        self.layouts, self.angles = layouts, angles
         self.tokens = array("i")
         self.origin = 0  # the rotary position of the first token
         self.anonymous = False  # whether it serves one request and no session, so that others may build on it
         self.prompt_length = 0  # of the latest request
+        self.on_commit: Callable[[Array, Array], None] | None = None  # hears the rows' captures and hidden states
         self.rule = rule
         self.bookmark: int | None = None
         self.unread_all()
@@ -59,13 +66,14 @@ class Cache:
     def unread_all(self) -> None:
         """Frees the slots, and keeps the tokens."""
         rule, self.progress = self.rule, Progress()
-        self.rings = [Ring.fitting(rule.context, rule.keep, window) for window in self.layout.banks]
+        self.rings = [Ring.fitting(rule.context, rule.keep, layout.window) for layout in self.layouts]
         self.block: Block | None = None
         self._aside: SetAside | None = None
         self.lane = 0
         # Per bank, the kept keys as the graph returned them: float32 [layers, heads, keep, head size].
-        shape = self.layout.heads, rule.keep, self.layout.head_size
-        self.kept_keys = [np.zeros((len(layers), *shape), np.float32) for layers in self.bank_layers]
+        self.kept_keys = [
+            np.zeros((len(b.layers), b.cache.heads, rule.keep, b.cache.head_size), np.float32) for b in self.layouts
+        ]
         self.kept_shift: int | None = 0  # how far the kept keys in the slots are rotated beyond that
         self.snapshot: Cache | None = None  # taken when the bookmark's slots were about to be overwritten
 
@@ -80,9 +88,9 @@ class Cache:
     def bytes_for(self, length: int | None) -> int:
         """The memory that it can need on its way to `length` tokens; None is for ever."""
         length = length or self.rule.context + 1
-        slots = sum(n * len(layers) for n, layers in zip(self.capacities(length), self.bank_layers, strict=True))
+        size = sum(n * layout.slot_bytes for n, layout in zip(self.capacities(length), self.layouts, strict=True))
         may_snapshot = self.bookmark is not None and any(ring.used(length) < length for ring in self.rings)
-        return slots * self.layout.slot_bytes * (1 + may_snapshot)
+        return size * (1 + may_snapshot)
 
     @property
     def nbytes(self) -> int:
@@ -113,9 +121,9 @@ class Cache:
         assert self.block
         self.kept_shift = None
         for bank, originals in zip(self.block.banks, self.kept_keys, strict=True):
-            keys = originals.copy()
-            for index, angles in enumerate(self.angles):
-                chosen = [self.layout.layers[layer].rotary == index for layer in bank.layers]
+            keys, layout = originals.copy(), bank.layout
+            for index, angles in enumerate(self.angles[layout.prefix]):
+                chosen = [layout.cache.layers[layer].rotary == index for layer in layout.layers]
                 keys[chosen] = angles.advance(originals[chosen], dropped)
             bank.write(self.lane, 0, keys)
         self.kept_shift = dropped
@@ -132,7 +140,7 @@ class Cache:
             self.snapshot = self.fork(self.bookmark)
         slots = self.capacities(stop)
         if not self.block or any(needed > held for needed, held in zip(slots, self.block.slots, strict=True)):
-            self.move_to(Block(self.layout, 1, slots), 0)
+            self.move_to(Block(self.layouts, 1, slots), 0)
         assert self.block
         self.progress = writing
         for ring, bank, kept, new in zip(self.rings, self.block.banks, self.kept_keys, rows, strict=True):
@@ -198,13 +206,13 @@ class Cache:
         twin.snapshot = twin.bookmark = None
         twin.unread_from(read)
         if twin.block:
-            twin.move_to(Block(self.layout, 1, self.capacities(twin.progress.length)), 0)
+            twin.move_to(Block(self.layouts, 1, self.capacities(twin.progress.length)), 0)
         return twin
 
     def leave_batch(self) -> None:
         """An idle session must not keep a whole batch's buffers alive."""
         if self.block and self.block.lanes > 1:
-            self.move_to(Block(self.layout, 1, self.capacities(self.progress.length)), 0)
+            self.move_to(Block(self.layouts, 1, self.capacities(self.progress.length)), 0)
 
     def arrays(self) -> dict[str, Array]:
         """Views of all that it has read, by name. With the rule and `progress`, they are its whole state."""
@@ -222,7 +230,7 @@ class Cache:
         self.unread_all()
         if not progress.length:
             return
-        self.block, self.progress = Block(self.layout, 1, self.capacities(progress.length)), progress
+        self.block, self.progress = Block(self.layouts, 1, self.capacities(progress.length)), progress
         self.kept_shift = None
         for name, target in self.arrays().items():
             if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (target.shape, target.dtype):

@@ -3,10 +3,13 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from everlite._engine.cache import Cache
 from everlite._native.litert import Array
+
+if TYPE_CHECKING:
+    from everlite._drafting.planner import Drafting
 
 T = TypeVar("T")
 
@@ -23,6 +26,7 @@ class Job(Generic[T]):
         self.paused = self.done = self.cancelled = False
         self.error: Exception | None = None
         self.served_at = 0
+        self.drafting: Drafting | None = None
         self._handing_over = threading.Lock()
         self.wake: Callable[[], None] | None = None  # set by an owner that waits without taking turns
 

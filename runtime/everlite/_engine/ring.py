@@ -1,5 +1,6 @@
 """Which slot holds which token, and which slots a row may see. All of it is arithmetic: there is no table."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,13 +55,37 @@ class Ring:
         kept = min(self.keep, length)
         # Kept tokens count as standing just before the oldest survivor.
         for first, slot, count in [(dropped, 0, kept), *self.runs(self.oldest_needed(length, dropped), length)]:
-            if self.window and positions[-1] - first >= self.window:
+            if self.window and positions.max() - first >= self.window:
                 seen = positions[:, None] - np.arange(first, first + count) < self.window
                 mask[:, slot : slot + count][seen] = 0
             else:
                 mask[:, slot : slot + count] = 0
 
-    def fill_causal(self, mask: Array) -> None:
-        """mask: [rows, rows], between the consecutive rows of one step."""
-        distance = np.subtract.outer(*[np.arange(len(mask))] * 2)
-        mask[...] = np.where((distance >= 0) & (distance < (self.window or len(mask))), 0, HIDDEN)
+    def fill_own(self, mask: Array, shape: "Shape") -> None:
+        """mask: [rows, rows], between the rows of one step."""
+        sees = shape.sees
+        if self.window:
+            sees = sees & (np.abs(np.subtract.outer(shape.depths, shape.depths)) < self.window)
+        mask[...] = np.where(sees, 0, HIDDEN)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How the rows of a step follow one another."""
+
+    depths: Array  # [rows], positions after the first row's
+    sees: Array  # bool [rows, rows]
+
+    @staticmethod
+    @functools.lru_cache(16)
+    def chain(rows: int, causal: bool = True) -> "Shape":
+        return Shape(np.arange(rows), np.tri(rows, k=0 if causal else rows, dtype=bool))
+
+    @staticmethod
+    @functools.lru_cache(64)
+    def tree(parents: tuple[int, ...]) -> "Shape":
+        """Each row sees itself and its ancestors. `parents` is for the rows after the first."""
+        sees = np.eye(len(parents) + 1, dtype=bool)
+        for row, parent in enumerate(parents, 1):
+            sees[row] |= sees[parent]
+        return Shape(sees.sum(axis=1) - 1, sees)

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from everlite._drafting.planner import Planner
 from everlite._engine.cache import Step
-from everlite._engine.executor import Executor
+from everlite._engine.executor import Executor, Outcome
 from everlite._engine.jobs import AnyJob
 from everlite._engine.memory import Memory
 from everlite._engine.policy import Policy
@@ -32,6 +33,7 @@ class Scheduler:
         self.executor, self.memory, self._policy = executor, memory, policy
         self.max_active, self._max_waiting = max_active, max_waiting
         self.turn, self.counters = Turn(), Counters()
+        self._planner = Planner(executor.shared_rows)
         # These belong to the holder of the turn.
         self.jobs: list[AnyJob] = []  # in order of arrival
         self.active: list[AnyJob] = []  # those that have room in memory and are not paused
@@ -85,16 +87,18 @@ class Scheduler:
             with _failing([job]):
                 job.cache.bring_back()
                 steps[job] = job.cache.plan(rows, job.outputs_from)
-        outcomes = []
-        with _failing(list(steps)):
-            outcomes = self.executor.run(list(steps.values())) if steps else []
+        drafted, outcomes = [], []
+        if steps:
+            with _failing(list(steps)):
+                drafted = self._planner.extend(list(steps.values()), [job.drafting for job in steps])
+                with self._planner.timing(drafted):
+                    outcomes = self.executor.run(drafted)
         self.counters.steps += 1
-        for (job, step), outcome in zip(steps.items(), outcomes, strict=False):
+        for job, step, outcome in zip(steps, drafted, outcomes, strict=False):
             # Until here an interrupt loses nothing. From here it would leave the job half advanced.
             with _failing([job], interrupts_too=True):
                 self.counters.rows += len(step.tokens)
-                job.cache.commit(step, outcome.rows)
-                job.accept(outcome.logits)
+                _record(job, step, outcome)
             if job.wake and job.outbox:
                 job.wake()
         if any(job.done for job in jobs):
@@ -127,6 +131,21 @@ class Scheduler:
             self.review()
             self.memory.close()
             self.executor.model.close()
+
+
+def _record(job: AnyJob, step: Step, outcome: Outcome) -> None:
+    """Commits a step. Of a draft it commits the rows whose tokens the job chooses, just as plain steps would."""
+    children = {(parent, step.tokens[row]): row for row, parent in enumerate(step.parents, 1)}
+    row = 0
+    while True:
+        part = outcome.only(row) if children else outcome
+        job.cache.commit(step, part.rows)
+        if job.cache.on_commit:
+            job.cache.on_commit(part.captures, part.hidden)
+        job.accept(part.logits)
+        if job.done or not job.drafting or not (row := children.get((row, job.cache.tokens[-1]), 0)):
+            return
+        job.drafting.accepted += 1
 
 
 @contextmanager

@@ -37,6 +37,20 @@ class Turn:
         finally:
             self._release()
 
+    @contextmanager
+    def if_free(self) -> Iterator[bool]:
+        """Yields whether it holds the turn. For the holder of another model's turn, who must not wait."""
+        if self._holder == threading.get_ident():
+            yield True
+            return
+        try:
+            with self._changed:
+                if free := self._holder is None:
+                    self._holder = threading.get_ident()
+            yield free
+        finally:
+            self._release()
+
     def step_until(self, ready: Callable[[], bool], step: Callable[[], None]) -> None:
         """Runs steps when the turn is free, and sleeps while another thread runs them."""
         while not ready():

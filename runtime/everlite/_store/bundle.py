@@ -90,6 +90,7 @@ class BundleInfo:
     stop_tokens: list[int]
     sampling: dict[str, float]  # the checkpoint's defaults
     chat: bool  # whether it has a chat template
+    drafter: bool  # whether it has a DFlash drafter
 
 
 def describe_bundle(model: PathLike) -> BundleInfo:
@@ -111,6 +112,7 @@ def describe_bundle(model: PathLike) -> BundleInfo:
         stop_tokens=list(m.stop_tokens),
         sampling=dict(vars(m.sampling)),
         chat=TEMPLATE in m.files,
+        drafter=bool(m.drafter),
     )
 
 

@@ -11,6 +11,9 @@ from everlite._store import records
 
 FORMAT_VERSION = 1
 MANIFEST, GRAPH, TOKENIZER, TEMPLATE = "manifest.json", "model.tflite", "tokenizer.json", "chat_template.jinja"
+DRAFT_TOKENS, PREDECESSORS, SUCCESSORS = "draft_tokens.npy", "predecessors.npy", "successors.npy"
+DRAFTER = "draft_"  # begins the names of a drafter's inputs and outputs
+MAX_BLOCK = 64
 SMALLEST_SCALE = 1e-30  # added to the largest magnitude of a row of an int8 cache, which is its scale
 
 
@@ -76,6 +79,38 @@ class CacheLayout:
 
 
 @dataclass(frozen=True)
+class BankLayout:
+    """The layers of one cache that have the same window."""
+
+    cache: CacheLayout
+    prefix: str  # of its tensors' names
+    index: int
+    window: int | None
+    layers: list[int]
+
+    @property
+    def slot_bytes(self) -> int:
+        return len(self.layers) * self.cache.slot_bytes
+
+
+@dataclass(frozen=True)
+class Drafter:
+    """A DFlash drafter. Every step of the model also returns the new rows of the drafter's cache."""
+
+    cache: CacheLayout
+    block: int  # rows: the newest token, then masks
+    mask_token: int
+    vocabulary: int  # if it is not the model's, DRAFT_TOKENS has the id of each logit
+    causal: bool | None  # inside the block; None is for sliding layers only
+    selector_rank: int = 0  # 0 is no selector
+    selector_top_k: int = 0
+
+    def __post_init__(self) -> None:
+        _require(2 <= self.block <= MAX_BLOCK and 0 <= self.selector_rank <= 4096, "the drafter has no shape")
+        _require(bool(self.selector_rank) <= self.selector_top_k <= self.vocabulary, "the selector has no shape")
+
+
+@dataclass(frozen=True)
 class Signature:
     """The shape of a step. None marks the axis that is chosen at run time."""
 
@@ -109,14 +144,35 @@ class Manifest:
     special_tokens: dict[str, str]
     sampling: SamplingDefaults
     files: dict[str, File]
+    captures: list[int] | None = None  # the layers whose outputs each step returns
+    drafter: Drafter | None = None
 
     def __post_init__(self) -> None:
         _require(0 < self.width <= 1 << 16 and 0 < self.vocabulary <= 1 << 22, "the model has no shape")
         _require(self.max_context > 0, "max_context must be positive")
         _require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
         _require({GRAPH, TOKENIZER} <= self.files.keys(), f"it must list {GRAPH} and {TOKENIZER}")
+        _require(len(self.captures or []) <= len(self.cache.layers), "there are more captures than layers")
+        if d := self.drafter:
+            _require(0 <= d.mask_token < self.vocabulary >= d.vocabulary > 0, "the drafter's vocabulary is wrong")
+            needed = [DRAFT_TOKENS] * (d.vocabulary < self.vocabulary)
+            needed += [PREDECESSORS, SUCCESSORS] if d.selector_rank else []
+            _require(self.files.keys() >= set(needed), "it must list the drafter's tables")
         for name in self.files:
             _require(name[:1].isalnum() and not set(name) & set("/\\:\0"), f"{name!r} points outside the bundle")
+
+    @property
+    def caches(self) -> dict[str, CacheLayout]:
+        """By the prefix of their tensors' names."""
+        return {"": self.cache} | ({DRAFTER: self.drafter.cache} if self.drafter else {})
+
+    @property
+    def banks(self) -> list[BankLayout]:
+        return [
+            BankLayout(cache, prefix, index, window, layers)
+            for prefix, cache in self.caches.items()
+            for index, (window, layers) in enumerate(cache.banks.items())
+        ]
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n", newline="\n")

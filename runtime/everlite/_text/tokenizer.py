@@ -1,6 +1,7 @@
 """Text to token ids and back, with the checkpoint's own `tokenizer.json`."""
 
 import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -60,6 +61,14 @@ class Tokenizer:
     def _decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
+    def _same_tokens(self, other: "Tokenizer") -> bool:
+        """Whether each id means the same in both. Either may have added more at the end."""
+        if self._source == other._source:
+            return True
+        a, b = (json.loads(tokenizer._source) for tokenizer in (self, other))
+        added = ([token["content"] for token in side.get("added_tokens") or []] for side in (a, b))
+        return a["model"].get("vocab") == b["model"].get("vocab") and all(x == y for x, y in zip(*added, strict=False))
+
     def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
         """The prompt for the assistant's next turn. `variables`, such as `tools`, go to the template.
 
@@ -89,7 +98,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _specials(self) -> dict[str, tuple[int, Any]]:
-        added = self._backend.get_added_tokens_decoder().items()
+        added = (getattr(self._backend, "added_tokens", None) or self._backend.get_added_tokens_decoder()).items()
         return {token.content: (index, token) for index, token in added if token.special and len(token.content) > 1}
 
     @functools.cached_property
