@@ -1,5 +1,6 @@
 """What the benchmarks share: flags, interleaving, and tables."""
 
+import logging
 import os
 import platform
 import statistics
@@ -22,6 +23,9 @@ MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "The
 WORK = flags.DEFINE_string("work", "~/.cache/everlite-benchmarks", "Where the peers and scratch files are kept.")
 ROUNDS = flags.DEFINE_integer("rounds", 5, "Times that each contestant is measured.")
 THREADS = flags.DEFINE_integer("threads", 2, "Threads for every contestant.")
+
+for _client in ("httpx", "httpx2"):  # absl would show a line for each request
+    logging.getLogger(_client).setLevel(logging.WARNING)
 
 CONTEXT, DECODED = 2048, 64
 
