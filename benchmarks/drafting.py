@@ -45,8 +45,12 @@ def cell(pairs: list[tuple[everlite.Stats, everlite.Stats]]) -> str:
 
 def main(_: list[str]) -> None:
     model = everlite.load(everlite_export.export(MODEL.value, drafter=DRAFTER.value), CONTEXT, threads=THREADS.value)
-    base = everlite.load(everlite_export.export(MODEL.value), CONTEXT, threads=THREADS.value) if DRAFTER.value else model
-    drafts: dict[str, str | everlite.Model] = {name: name for name in ["ngram", *["dflash"] * bool(DRAFTER.value), "auto"]}
+    base = (
+        everlite.load(everlite_export.export(MODEL.value), CONTEXT, threads=THREADS.value) if DRAFTER.value else model
+    )
+    drafts: dict[str, str | everlite.Model] = {
+        name: name for name in ["ngram", *["dflash"] * bool(DRAFTER.value), "auto"]
+    }
     if SMALLER.value:
         drafts["smaller"] = everlite.load(everlite_export.export(SMALLER.value), CONTEXT, threads=THREADS.value)
     drafts = {name: drafts[name] for name in DRAFTS.value or drafts}

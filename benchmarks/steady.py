@@ -71,9 +71,9 @@ def first_token_seconds(bundle: Path) -> float:
     return seconds
 
 
-def memory(bundle: Path, context: int, tokens: int) -> str:
+def memory(bundle: Path, context: int, tokens: int, *sampling: str) -> str:
     """Resident megabytes a tenth of the way through a long answer, at its end, and at the peak. Linux only."""
-    options = [f"-n={tokens}", f"-c={context}", "--ignore-stop-tokens", "--temp=0.8", "--top-p=0.95", "--seed=0"]
+    options = [f"-n={tokens}", f"-c={context}", "--ignore-stop-tokens", *sampling]
     samples = []
     with command(bundle, *options) as process:
         assert process.stdout
@@ -104,10 +104,11 @@ def main(_: list[str]) -> None:
         ["Python's share of a decode step: greedy, top-p", f"{shares['greedy']:.1%}, {shares['top-p']:.1%}"],
         ["From starting `everlite run` to its first token", f"{start:.2f} s"],
     ]
-    for context, tokens in [(CONTEXT, 2 * CONTEXT), (LONG_CONTEXT.value, TOKENS.value)] * (sys.platform == "linux"):
+    runs = [(CONTEXT, 2 * CONTEXT, ["--temp=0.8", "--top-p=0.95", "--seed=0"]), (LONG_CONTEXT.value, TOKENS.value, [])]
+    for context, tokens, sampling in runs * (sys.platform == "linux"):
         if tokens:
             label = f"Resident MB over {tokens:,} tokens with `-c {context}`: after a tenth, at the end, at the peak"
-            rows.append([label, memory(bundle, context, tokens)])
+            rows.append([label, memory(bundle, context, tokens, *sampling)])
     print_table(["", "Measured"], rows)
     print_machine()
 

@@ -169,9 +169,9 @@ def test_sampling_filters_keep_what_transformers_keeps(seed):
     expected = steps(torch.tensor(seen[None]), torch.tensor(logits[None])).softmax(-1)[0].numpy()
     sampler = Sampler(s)
     scores = sampler._adjusted(logits, seen, 0)
-    ids, weights = sampler._candidates(scores, scores.argmax())
-    assert ids.tolist() == np.flatnonzero(expected).tolist()
-    np.testing.assert_allclose(weights / weights.sum(), expected[ids], rtol=1e-4)
+    weights = sampler._weights(scores, scores.argmax())
+    assert np.flatnonzero(weights).tolist() == np.flatnonzero(expected).tolist()
+    np.testing.assert_allclose(weights / weights.sum(), expected, rtol=1e-4)
 
 
 def test_smollm2_logits_and_prompts(smollm2):

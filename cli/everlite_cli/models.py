@@ -19,6 +19,15 @@ def define_loading(values: flags.FlagValues) -> None:
     drop = "Tokens dropped each time the context is full. Default: a sixteenth of the context."
     flags.DEFINE_integer("drop", None, drop, flag_values=values)
     flags.DEFINE_string("on_full", "evict", "What a full context does: evict, or error.", flag_values=values)
+    define_threads(values)
+
+
+def define_lookahead(values: flags.FlagValues) -> None:
+    text = "For speech: frames of 80 ms that a chunk has after its first. More is slower to answer and more accurate."
+    flags.DEFINE_integer("lookahead", None, f"{text} Default: the checkpoint's.", flag_values=values)
+
+
+def define_threads(values: flags.FlagValues) -> None:
     threads = "Threads. Default: one for each core, up to 8."
     flags.DEFINE_integer("threads", None, threads, short_name="t", flag_values=values)
 
@@ -34,7 +43,7 @@ def draft(values: flags.FlagValues, stack: ExitStack) -> str | everlite.Model:
         return str(values.draft)
     if "/" not in values.draft and not Path(values.draft).exists():
         raise everlite.Error(f"--draft must be {', '.join(_DRAFTS)} or a model, not {values.draft!r:.40}")
-    bundle = resolve(values.draft)
+    bundle = of_kind("text", values.draft)
     context = values.context and min(values.context, everlite.describe_bundle(bundle).max_context)
     return stack.enter_context(everlite.load(bundle, context, threads=values.threads))
 
@@ -47,6 +56,14 @@ def resolve(model: str) -> Path:
     return everlite.find_bundle(model) or everlite_export.export(model)
 
 
+def of_kind(kind: str, model: str) -> Path:
+    bundle = resolve(model)
+    if (found := everlite.describe_bundle(bundle).kind) != kind:
+        raise everlite.Error(f"{model} is a {found} model; use `everlite {'run' if found == 'text' else 'transcribe'}`")
+    return bundle
+
+
 def load(model: str, values: flags.FlagValues, **changes: Any) -> everlite.Model:
     settings = {name: values[name].value for name in ("context", "keep", "drop", "on_full", "threads")}
-    return everlite.load(resolve(model), **settings | changes)
+    loaded: everlite.Model = everlite.load(of_kind("text", model), **settings | changes)
+    return loaded

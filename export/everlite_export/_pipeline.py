@@ -12,8 +12,9 @@ from everlite import Error
 from everlite._engine.eviction import Rule
 from everlite._engine.executor import Executor
 from everlite._native import litert, machine, weight_cache
-from everlite._store import files, manifest
+from everlite._store import manifest
 from everlite._store.bundle import Bundle
+from everlite_export import _writing
 from everlite_export._calibration import text as calibration_text
 from everlite_export._calibration.calibrate import calibrate
 from everlite_export._checkpoint import text
@@ -27,8 +28,8 @@ from everlite_export._decoder.lower import SIGNATURES, Storage, lower
 from everlite_export._decoder.nodes import Network, ordered
 from everlite_export._families import FAMILIES, dflash
 from everlite_export._options import Options
-from everlite_export._progress import progress
-from everlite_export._tflite import writer
+from everlite_export._speech import pipeline as speech
+from everlite_export._speech.config import MODEL_TYPES
 from everlite_export._tflite.graph import DType, Stored
 from everlite_export._weights import basis, fold, quantize
 from everlite_export._weights.matrix import Matrix
@@ -48,7 +49,8 @@ class Described:
 
 def describe(source: Source, lora: Source | None = None) -> Described:
     config = read_config(source, text.FILES)
-    model_type = config.choice("model_type", FAMILIES)
+    if (model_type := config.choice("model_type", [*FAMILIES, *MODEL_TYPES])) in MODEL_TYPES:
+        raise Error(f"{source.name} is a speech model, and this is for text models")
     decoder = Decoder(lambda: MergedFiles(TensorFiles.of(source), lora) if lora else TensorFiles.of(source))
     network = FAMILIES[model_type](decoder, config)
     settings = text.read_text_settings(source.fetch([]), config, network.logits.width)
@@ -57,6 +59,8 @@ def describe(source: Source, lora: Source | None = None) -> Described:
 
 def write_bundle(source: Source, options: Options, folder: Path) -> None:
     """`folder` is empty, and the folder above it is scratch space."""
+    if (config := read_config(source)).get("model_type") in MODEL_TYPES:
+        return speech.write_bundle(source, config, options, folder)
     described = describe(source, options.lora)
     network, settings = described.network, described.settings
     if options.drafter:
@@ -92,22 +96,14 @@ def _write(described: Described, options: Options, storage: Storage, folder: Pat
     layout = cache_layout(ordered(network.hidden), options.cache)
     drafter = attached.describe(cache_layout(ordered(*network.draft.values()), options.cache)) if attached else None
     graphs = lower(network, storage, layout, drafter)
-    size, free = writer.stored_bytes(graphs), shutil.disk_usage(folder).free
-    if size > free:
-        raise Error(f"the disk is full: the bundle needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
-    with progress(f"Exporting {source.name}", size, "B") as bar:
-        writer.write(folder / manifest.GRAPH, graphs, bar.update)
+    _writing.write_graphs(source, graphs, folder)
     for name, content in settings.files.items():
         (folder / name).write_bytes(content)
     for name, read in attached.tables.items() if attached else ():
         table = read()
         np.save(folder / name, table.astype("f2") if table.ndim == 2 and options.weights != "float32" else table)
     description = manifest.Manifest(
-        format_version=manifest.FORMAT_VERSION,
-        kind="text",
-        source=source.name,
-        revision=source.revision,
-        model_type=described.model_type,
+        **_writing.contents(source, described.model_type, folder),
         options=options.recorded(),
         width=network.hidden.width,
         vocabulary=network.logits.width,
@@ -117,7 +113,6 @@ def _write(described: Described, options: Options, storage: Storage, folder: Pat
         stop_tokens=settings.stop_tokens,
         special_tokens=settings.special_tokens,
         sampling=settings.sampling,
-        files={p.name: manifest.File(p.stat().st_size, files.sha256(p)) for p in sorted(folder.iterdir())},
         captures=list(attached.captures if attached else options.captures) or None,
         drafter=drafter,
     )
@@ -125,7 +120,7 @@ def _write(described: Described, options: Options, storage: Storage, folder: Pat
     _try_out(Bundle(folder, description))
 
 
-def _try_out(bundle: Bundle) -> None:
+def _try_out(bundle: Bundle[manifest.Manifest]) -> None:
     """Runs each kind of step. That also packs the weights, so the first real load is a quick one."""
 
     def run(model: litert.CompiledModel) -> None:

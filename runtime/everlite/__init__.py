@@ -1,17 +1,23 @@
-"""Language models on LiteRT, for as long as the stream lasts. Only the names listed here are public."""
+"""Language and speech models on LiteRT, for as long as the stream lasts. Only the names listed here are public."""
 
-from everlite._api.model import Model, Status, load
+from everlite._api.load import load
+from everlite._api.model import Model
 from everlite._api.options import Options
-from everlite._api.results import Chunk, Result, Stats
+from everlite._api.results import Chunk, Result, Stats, Status
 from everlite._api.session import Session
 from everlite._api.stream import Stream
 from everlite._errors import ContextFullError, ContextWarning, Error, QueueFullError
+from everlite._speech.audio import Audio, open_audio
+from everlite._speech.model import SpeechModel
+from everlite._speech.stream import SpeechStream
+from everlite._speech.transcript import Span, Transcript
 from everlite._store.bundle import BundleInfo, describe_bundle, find_bundle, list_bundles, remove_bundle
 from everlite._store.text_files import read_text
 from everlite._text.sampling import Logprobs
 from everlite._text.tokenizer import Tokenizer
 
 __all__ = [
+    "Audio",
     "BundleInfo",
     "Chunk",
     "ContextFullError",
@@ -23,14 +29,19 @@ __all__ = [
     "QueueFullError",
     "Result",
     "Session",
+    "Span",
+    "SpeechModel",
+    "SpeechStream",
     "Stats",
     "Status",
     "Stream",
     "Tokenizer",
+    "Transcript",
     "describe_bundle",
     "find_bundle",
     "list_bundles",
     "load",
+    "open_audio",
     "read_text",
     "remove_bundle",
 ]

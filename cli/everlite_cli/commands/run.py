@@ -72,7 +72,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     name, *words = arguments
     if len(prompts := [word for word in words if word != "-"]) > 1:
         raise everlite.Error("there is more than one prompt; put a prompt that has spaces in quotes")
-    bundle = models.resolve(name)
+    bundle = models.of_kind("text", name)
     raw = values.raw or not everlite.describe_bundle(bundle).chat
     if raw and values.system is not None:
         raise everlite.Error("--system needs a chat template, which --raw and base models do without")

@@ -77,6 +77,10 @@ class TensorFiles:
             raise Error(f"{name} has shape {list(found)}, and config.json implies {list(shape)}")
         self.unclaimed.discard(name)
 
+    def require_all_claimed(self) -> None:
+        if unused := sorted(name for name in self.unclaimed if not name.endswith(".inv_freq")):
+            raise Error(f"the checkpoint has the tensor {unused[0]}, for which its config.json has no place")
+
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """Rows of a tensor, as a float32 array that the caller owns."""
         path, shape, _ = self._entries[name]

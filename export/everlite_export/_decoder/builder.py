@@ -123,5 +123,4 @@ class Decoder:
         return Network(hidden, logits, max_context)
 
     def require_all_read(self) -> None:
-        if unused := sorted(name for name in self._files.unclaimed if not name.endswith("rotary_emb.inv_freq")):
-            raise Error(f"the checkpoint has the tensor {unused[0]}, for which its config.json has no place")
+        self._files.require_all_claimed()

@@ -1,14 +1,14 @@
 """Turns a network into the graphs of a bundle: one for each kind of step, and one for the head."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from everlite._store.manifest import DRAFTER, CacheLayout, Drafter, Signature
 from everlite_export._decoder import nodes as n
 from everlite_export._decoder.attention import StepInputs
-from everlite_export._tflite.graph import Graph, Stored, Tensor
+from everlite_export._tflite.graph import Graph, Stored, Tensor, stack
 from everlite_export._weights.matrix import Matrix
 
 SIGNATURES = {
@@ -18,12 +18,6 @@ SIGNATURES = {
 }
 
 Storage = Mapping[Matrix, Stored]
-
-
-def _stack(parts: Sequence[Stored]) -> Stored:
-    shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
-    name = "+".join(part.name for part in parts)
-    return Stored(name, shape, parts[0].dtype, lambda: (band for part in parts for band in part.bands()))
 
 
 class _Lowering:
@@ -99,7 +93,7 @@ class _Lowering:
 def lower(network: n.Network, storage: Storage, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
     @functools.cache  # the signatures must share each weight
     def weights(*matrices: Matrix) -> Stored:
-        return storage[matrices[0]] if len(matrices) == 1 else _stack([storage[matrix] for matrix in matrices])
+        return stack([storage[matrix] for matrix in matrices])
 
     contexts = [node.context for node in network.nodes() if isinstance(node, n.AttendContext)]
     graphs = [Graph(name) for name in SIGNATURES]

@@ -17,6 +17,7 @@ DType = Literal["float32", "int32", "int8", "int4"]
 Shape = tuple[int, ...]
 
 INT8_STEP = 1 / 127  # an int8 tensor that is not a weight stands for values from -1 to 1
+_VALID = 1  # in the schema's Padding
 _MOST_PARTS = 5  # XNNPACK takes no wider concatenation
 
 
@@ -36,6 +37,13 @@ class Stored:
     def nbytes(self) -> int:
         bits = 4 if self.dtype == "int4" else 8 * np.dtype(self.dtype).itemsize
         return math.prod(self.shape) * bits // 8
+
+
+def stack(parts: Sequence[Stored]) -> Stored:
+    """One above the other."""
+    shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
+    name = "+".join(part.name for part in parts)
+    return Stored(name, shape, parts[0].dtype, lambda: (band for part in parts for band in part.bands()))
 
 
 @dataclass(eq=False)
@@ -200,6 +208,24 @@ class Graph:
         options = {"keepNumDims": True, "asymmetricQuantizeInputs": weight.dtype in ("int8", "int4")}
         shape = (*x.shape[:-1], weight.shape[0])
         return self.apply("FULLY_CONNECTED", inputs, shape, ("FullyConnectedOptions", options))
+
+    def pad(self, x: Tensor, axis: int, before: int, after: int) -> Tensor:
+        """With zeros."""
+        amounts = np.zeros((len(x.shape), 2), np.int32)
+        amounts[axis] = before, after
+        return self.apply("PAD", [x, self.constant(amounts)], tuple((x.shape + amounts.sum(axis=1)).tolist()))
+
+    def convolve(self, x: Tensor, kernel: Array, bias: Array, stride: int = 1) -> Tensor:
+        """x: [batch, height, width, 1 or channels]. kernel: [channels, height, width]. There is no padding."""
+        sides = ((side - taps) // stride + 1 for side, taps in zip(x.shape[1:3], kernel.shape[1:], strict=True))
+        options = {"padding": _VALID, "strideH": stride, "strideW": stride}
+        if x.shape[3] == 1:
+            code, table, weight = "CONV_2D", "Conv2DOptions", kernel[..., None]
+        else:
+            code, table, weight = "DEPTHWISE_CONV_2D", "DepthwiseConv2DOptions", kernel.transpose(1, 2, 0)[None]
+            options["depthMultiplier"] = 1
+        inputs = [x, self.constant(weight), self.constant(bias)]
+        return self.apply(code, inputs, (x.shape[0], *sides, len(kernel)), (table, options))
 
     def lookup(self, ids: Tensor, table: Stored) -> Tensor:
         """Rows of the table, as float32. The one operator here that runs outside XNNPACK."""

@@ -18,7 +18,7 @@ _FOLDED_BLOCK = 128  # for transforms that are folded into weights, or run once 
 _WIDEST_FACTOR = 32
 
 
-def _hadamard(width: int, most: int) -> Array:
+def hadamard(width: int, most: int) -> Array:
     """An orthogonal matrix whose entries are all equally large: the biggest up to `most` whose size divides `width`."""
     size, matrix = math.gcd(width, most), np.ones((1, 1), np.float32)
     while len(matrix) < size:
@@ -28,7 +28,7 @@ def _hadamard(width: int, most: int) -> Array:
     return (signs[:, None] * matrix / math.sqrt(size)).astype(np.float32)
 
 
-def _blockwise(matrix: Array) -> Change:
+def blockwise(matrix: Array) -> Change:
     return lambda x: (x.reshape(-1, len(matrix)) @ matrix).reshape(x.shape)
 
 
@@ -60,7 +60,7 @@ class _Pass:
 
     def values(self, attend: Attend, readers: list[Linear], values: Linear) -> None:
         """Attention is linear in its values, so their transform folds into the weights on both sides."""
-        change = _blockwise(_hadamard(attend.head_size, _FOLDED_BLOCK))
+        change = blockwise(hadamard(attend.head_size, _FOLDED_BLOCK))
         values.change_outputs(change)
         for reader in readers:
             reader.matrix = reader.matrix.on_inputs(change)
@@ -68,8 +68,8 @@ class _Pass:
     def shared(self, matrix: Matrix, readers: list[Embed | Linear]) -> None:
         """One table serves both ends, so each look-up is transformed back."""
         width = matrix.shape[1]
-        mix = _hadamard(width, _FOLDED_BLOCK)
-        matrix = matrix.on_inputs(_blockwise(mix))
+        mix = hadamard(width, _FOLDED_BLOCK)
+        matrix = matrix.on_inputs(blockwise(mix))
         for reader in readers:
             reader.matrix = matrix
             if isinstance(reader, Linear):
@@ -88,10 +88,10 @@ class _Pass:
             case _:
                 factors = _tamed(columns**0.75)
                 source = scaled(source, factors)
-        mix = _hadamard(source.width, self.block)
+        mix = hadamard(source.width, self.block)
         mixed = Mix([source], source.width, mix) if len(mix) > 1 else source
         for reader in readers:
-            reader.matrix = reader.matrix.scaled_columns(1 / factors).on_inputs(_blockwise(mix))
+            reader.matrix = reader.matrix.scaled_columns(1 / factors).on_inputs(blockwise(mix))
             reader.inputs = [mixed]
 
     def alone(self, *nodes: Node) -> bool:

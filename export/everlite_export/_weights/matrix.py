@@ -1,5 +1,6 @@
 """Weight matrices that are read and changed only when they are written."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -27,11 +28,13 @@ class Matrix:
 
     @classmethod
     def stored(cls, files: TensorFiles, name: str, rows: range) -> "Matrix":
-        columns = files.shape(name)[1]
+        columns = math.prod(files.shape(name)[1:])
         step = _band_rows(columns)
-        return cls(
-            name, (len(rows), columns), lambda: (files.read(name, at, min(at + step, rows.stop)) for at in rows[::step])
-        )
+
+        def bands() -> Iterator[Array]:
+            return (files.read(name, at, min(at + step, rows.stop)).reshape(-1, columns) for at in rows[::step])
+
+        return cls(name, (len(rows), columns), bands)
 
     @classmethod
     def of(cls, name: str, values: Array) -> "Matrix":
@@ -55,6 +58,9 @@ class Matrix:
                 at += len(band)
 
         return Matrix(f"{self.name}.some", (len(rows), self.shape[1]), bands)
+
+    def some_columns(self, start: int, stop: int) -> "Matrix":
+        return Matrix(self.name, (self.shape[0], stop - start), lambda: (band[:, start:stop] for band in self.bands()))
 
     def on_inputs(self, change: Change) -> "Matrix":
         """Applies `change` to each row."""

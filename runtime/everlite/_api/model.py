@@ -4,16 +4,14 @@ import functools
 import weakref
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, Self, Unpack, overload
+from typing import Any, NoReturn, Self, Unpack, overload
 
 import numpy as np
 
-from everlite import _checks
 from everlite._api import options, results, saved
 from everlite._api.options import Options
 from everlite._api.requests import Prompt, Request
-from everlite._api.results import Chunk, Result
+from everlite._api.results import Chunk, Result, Status
 from everlite._api.session import Session
 from everlite._api.stream import Stream, in_background
 from everlite._drafting.dflash import DFlash
@@ -26,39 +24,16 @@ from everlite._engine.executor import Executor
 from everlite._engine.memory import Memory
 from everlite._engine.policy import Policy
 from everlite._engine.scheduler import Scheduler
-from everlite._errors import Error, file_errors
-from everlite._native import machine, weight_cache
-from everlite._store.bundle import Bundle, PathLike, open_bundle
-from everlite._store.manifest import GRAPH, TEMPLATE, TOKENIZER
+from everlite._errors import Error
+from everlite._native import weight_cache
+from everlite._store.bundle import Bundle, PathLike
+from everlite._store.manifest import GRAPH, Manifest
 from everlite._text.constraint import Schemas
 from everlite._text.stream import Detokenizer
 from everlite._text.template import Message
-from everlite._text.tokenizer import Tokenizer
+from everlite._text.tokenizer import open_tokenizer
 
-_MAX_THREADS, _MAX_SESSIONS = 256, 256
 _ATTENTION_COST = 4  # a byte of cache takes about as long to read as this many bytes of weights
-
-
-@dataclass(frozen=True)
-class Status:
-    """What a model is doing now, and has done since it was loaded."""
-
-    running: int
-    waiting: int
-    cache_bytes: int
-    steps: int
-    rows: int
-    set_aside: int  # times that an idle session's cache went to disk
-
-
-def open_tokenizer(bundle: Bundle) -> Tokenizer:
-    manifest = bundle.manifest
-    with file_errors(f"read {bundle.folder}"):
-        source, template = (
-            (bundle.folder / name).read_text("utf-8-sig", "replace") if name in manifest.files else None
-            for name in (TOKENIZER, TEMPLATE)
-        )
-    return Tokenizer(source or "", template, manifest.special_tokens, manifest.vocabulary)
 
 
 def _is_batch(prompt: object) -> bool:
@@ -68,12 +43,14 @@ def _is_batch(prompt: object) -> bool:
 class Model:
     """Weights, a tokenizer and an eviction rule. Get one from `load`. Any thread may use it at any time."""
 
-    def __init__(self, bundle: Bundle, rule: Rule, threads: int, memory: int, max_sessions: int, queue: int) -> None:
+    def __init__(
+        self, bundle: Bundle[Manifest], rule: Rule, threads: int, memory: int, max_sessions: int, queue: int
+    ) -> None:
         self._manifest = manifest = bundle.manifest
         self._rule = rule
         self.path, self.threads, self.max_sessions = bundle.folder, threads, max_sessions
         self.context, self.keep, self.drop = rule.context, rule.keep, rule.drop
-        self.tokenizer = tokenizer = open_tokenizer(bundle)
+        self.tokenizer = tokenizer = open_tokenizer(bundle, manifest.vocabulary, manifest.special_tokens)
         compiled = weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads)
         token_bytes = sum(bank.slot_bytes for bank in manifest.banks)
         policy = Policy(most_padding=manifest.files[GRAPH].size // (_ATTENTION_COST * token_bytes))
@@ -163,6 +140,9 @@ class Model:
         """`generate` for asyncio, for one prompt. Those that are awaited together share their steps."""
         return results.join([chunk async for chunk in self.astream(prompt, max_tokens, **choices)])
 
+    def transcribe(self, *_: object, **__: object) -> NoReturn:
+        raise Error(f"{self._manifest.source} is a text model, so it cannot transcribe")
+
     def status(self) -> Status:
         """Waits for the current step to end."""
         s = self._scheduler
@@ -181,32 +161,3 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def load(
-    path: PathLike,
-    context: int | None = None,
-    keep: int = 4,
-    drop: int | None = None,
-    on_full: str = "evict",
-    threads: int | None = None,
-    *,
-    memory: int | None = None,
-    max_sessions: int = 16,
-    queue: int = 64,
-) -> Model:
-    """Loads a bundle, given its folder or its name in `list_bundles`.
-
-    A session that holds `context` tokens makes room by dropping the `drop` oldest after the first `keep`. With
-    `on_full="error"` it raises ContextFullError instead.
-
-    Up to `max_sessions` answers are written at once, as far as their caches fit in `memory` bytes (by default an
-    eighth of the machine's). Up to `queue` more wait, and any further raise QueueFullError.
-    """
-    bundle = open_bundle(path)
-    rule = Rule.checked(bundle.manifest.max_context, context, keep, drop, on_full)
-    threads = machine.default_threads() if threads is None else _checks.integer("threads", threads, 1, _MAX_THREADS)
-    memory = (machine.total_memory() or 8 << 30) // 8 if memory is None else _checks.integer("memory", memory, 1)
-    limits = _checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS), _checks.integer("queue", queue, 1)
-    bundle.check()
-    return Model(bundle, rule, threads, memory, *limits)

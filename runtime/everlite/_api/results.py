@@ -1,4 +1,4 @@
-"""What generation gives back."""
+"""What a model gives back."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -44,6 +44,18 @@ class Result:
     finish_reason: FinishReason
     stats: Stats
     logprobs: list[Logprobs] | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a model is doing now, and has done since it was loaded."""
+
+    running: int
+    waiting: int
+    cache_bytes: int
+    steps: int
+    rows: int
+    set_aside: int  # times that an idle session's cache went to disk
 
 
 def join(stream: Iterable[Chunk]) -> Result:

@@ -73,7 +73,7 @@ class Executor:
         self._shared = {s.rows: name for name, s in manifest.signatures.items() if s.rows}
         self.shared_rows = sorted(self._shared)  # the numbers of rows that several sessions can bring to one step
         self._rows = functools.lru_cache(_KEPT_SHAPES)(functools.partial(_Rows, manifest))
-        self._head = functools.lru_cache(_KEPT_SHAPES)(functools.partial(_bind_head, model, manifest))
+        self._head = functools.lru_cache(3)(functools.partial(_bind_head, model, manifest))
         self._bindings: weakref.WeakKeyDictionary[Block, dict[tuple[str, int], _Binding]] = weakref.WeakKeyDictionary()
 
     def new_cache(self) -> Cache:

@@ -15,6 +15,7 @@ from everlite._engine.executor import Executor, Outcome
 from everlite._engine.jobs import AnyJob
 from everlite._engine.memory import Memory
 from everlite._engine.policy import Policy
+from everlite._engine.precedence import PRECEDENCE
 from everlite._engine.turn import Turn
 from everlite._errors import Error, QueueFullError
 
@@ -76,6 +77,7 @@ class Scheduler:
         self.turn.step_until(lambda: bool(job.outbox) or job.done, self._step)
 
     def _step(self) -> None:
+        PRECEDENCE.give_way()
         with _failing(self.jobs):  # whatever goes wrong, no owner is left waiting
             self.review()
             if self.active:
@@ -157,13 +159,13 @@ def _failing(jobs: Sequence[AnyJob], interrupts_too: bool = False) -> Iterator[N
         ordinary = isinstance(error, Exception)
         for job in jobs if ordinary or interrupts_too else ():
             job.cache.unread_from(job.cache.progress.length)  # in case a commit stopped half way
-            job.error = _reported(error)
+            job.error = reported(error)
             job.done = True
         if not ordinary:
             raise
 
 
-def _reported(error: BaseException) -> Exception:
+def reported(error: BaseException) -> Exception:
     if isinstance(error, MemoryError):
         return Error("out of memory; lower the context, or the memory allowed for caches")
     return error if isinstance(error, Exception) else Error("the step was interrupted")

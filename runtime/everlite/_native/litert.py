@@ -9,13 +9,14 @@ import functools
 import importlib.util
 import logging
 import math
+import mmap
 import os
 import sys
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ log = logging.getLogger("everlite.litert")
 
 _ALIGNMENT = 64  # LiteRT refuses host memory on any lesser boundary
 _OVERREAD = 128  # XNNPACK's kernels may read this far past the end of a tensor
+_MAPPED_FROM = 1 << 19
 _ELEMENT_TYPES = {"float32": 1, "int32": 2, "int8": 9}
 _CPU = 1
 _OPTION_ACCELERATORS, _OPTION_LOG_SEVERITY, _ANY_INT = 24, 25, 2
@@ -51,11 +53,24 @@ class _EnvironmentOption(ctypes.Structure):
 _keep_payload = ctypes.CFUNCTYPE(None, c_void_p)(lambda _: None)  # Python owns the options' text
 
 
+def _allocate(size: int) -> Array:
+    """Large buffers are mapped. A cache grows by replacement, and the heap would keep each old size."""
+    if size < _MAPPED_FROM or sys.platform != "linux":
+        return np.zeros(size, np.uint8)
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError from None
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
 def zeros(count: int, shape: Sequence[int], dtype: DTypeLike = np.float32) -> Array:
     """[count, *shape], padded so that LiteRT can use each item in place while NumPy writes all of them at once."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     step = -(-size // _ALIGNMENT) * _ALIGNMENT
-    memory = np.zeros(count * step + _ALIGNMENT + _OVERREAD, np.uint8)
+    memory = _allocate(count * step + _ALIGNMENT + _OVERREAD)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + count * step].reshape(count, step)[:, :size].view(dtype).reshape(count, *shape)
 
@@ -95,7 +110,7 @@ _stderr_lock = threading.Lock()
 
 
 @contextmanager
-def _stderr_to_log() -> Iterator[None]:
+def stderr_to_log() -> Iterator[None]:
     """The interpreter inside LiteRT prints to descriptor 2 while it compiles, whatever the log level."""
     with _stderr_lock:
         try:
@@ -167,7 +182,7 @@ class CompiledModel:
             _EnvironmentOption(_OPTION_ACCELERATORS, 0, _ANY_INT, _CPU),
             _EnvironmentOption(_OPTION_LOG_SEVERITY, 0, _ANY_INT, severity),
         )
-        with _stderr_to_log():
+        with stderr_to_log():
             environment = self._own("Environment", "CreateEnvironment", len(choices), choices)
             model = self._own("Model", "CreateModelFromFile", environment, os.fsencode(path))
             options = self._own("Options", "CreateOptions")

@@ -5,7 +5,7 @@ import mmap
 import os
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -39,14 +39,29 @@ def processor() -> str:
     return "\n".join([platform.system(), platform.machine(), *sorted(facts or {platform.node()})])
 
 
-def release_pages(*files: os.stat_result) -> None:
-    """Takes this process's read-only mappings of the files out of its resident memory. They reload when touched."""
+def _advise(files: Sequence[os.stat_result], advice: str) -> None:
+    """About this process's read-only mappings of the files."""
     inodes = {str(file.st_ino) for file in files}
     for line in _lines("/proc/self/maps"):
         span, access, _, _, inode, *_ = line.split()
         if inode in inodes and access == "r--s":
             start, end = (int(address, 16) for address in span.split("-"))
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), getattr(mmap, advice, 0))
+
+
+def release_pages(*files: os.stat_result) -> None:
+    """Takes mapped files out of this process's resident memory. They reload when touched."""
+    _advise(files, "MADV_DONTNEED")
+
+
+def use_huge_pages(descriptor: int, just_written: bool) -> None:
+    """Each step sweeps the whole file, and in a virtual machine small pages can cost a sixth of the time.
+
+    Only pages read from the disk come huge, so those that writing left in memory are dropped.
+    """
+    if just_written and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    _advise([os.fstat(descriptor)], "MADV_HUGEPAGE")
 
 
 @contextmanager

@@ -38,6 +38,7 @@ def compile_cached(
             with path.open("rb") as file:
                 if path.stem.endswith(_stamp(file)):  # else it has been changed, and XNNPACK might abort on it
                     model = litert.CompiledModel(graph, threads, file.fileno())
+                    machine.use_huge_pages(file.fileno(), just_written=False)
                     warm_up(model)
                     return model
             path.unlink()
@@ -62,6 +63,7 @@ def compile_cached(
             warm_up(model)
         try:
             os.fsync(new.fileno())
+            machine.use_huge_pages(new.fileno(), just_written=True)
             (staging / "packed").rename(folder / f"{name}{_stamp(new)}.xnnpack")
         except OSError:
             pass  # this process has its mapping; the next one packs again

@@ -4,20 +4,22 @@ import hashlib
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from everlite._errors import Error, file_errors
 from everlite._store import files, home, manifest
-from everlite._store.manifest import GRAPH, MANIFEST, TEMPLATE, Manifest
+from everlite._store.manifest import GRAPH, MANIFEST, TEMPLATE, Contents, Manifest, SpeechManifest
 
 PathLike = str | os.PathLike[str]
+M = TypeVar("M", bound=Contents)
 
 
 @dataclass(frozen=True)
-class Bundle:
+class Bundle(Generic[M]):
     folder: Path
-    manifest: Manifest
+    manifest: M
 
     @property
     def packed_folder(self) -> Path:
@@ -68,7 +70,7 @@ def find_bundle(model: PathLike) -> Path | None:
     return folder if folder and os.path.isfile(folder / MANIFEST) else None  # noqa: PTH113
 
 
-def open_bundle(model: PathLike) -> Bundle:
+def open_bundle(model: PathLike) -> Bundle[Manifest | SpeechManifest]:
     if not (folder := find_bundle(model)):
         raise Error(f"{model} is not an exported model (no {MANIFEST}); see `everlite list` and `everlite export`")
     return Bundle(folder, manifest.read(folder))
@@ -86,34 +88,30 @@ class BundleInfo:
     size: int  # bytes
     layers: int
     vocabulary: int
-    max_context: int
-    stop_tokens: list[int]
-    sampling: dict[str, float]  # the checkpoint's defaults
-    chat: bool  # whether it has a chat template
-    drafter: bool  # whether it has a DFlash drafter
+    # Of a text model:
+    max_context: int = 0
+    stop_tokens: list[int] = field(default_factory=list)
+    sampling: dict[str, float] = field(default_factory=dict)  # the checkpoint's defaults
+    chat: bool = False  # whether it has a chat template
+    drafter: bool = False  # whether it has a DFlash drafter
+    # Of a speech model:
+    lookaheads: list[int] = field(default_factory=list)
+    languages: list[str] = field(default_factory=list)
 
 
 def describe_bundle(model: PathLike) -> BundleInfo:
     """Reads a bundle's manifest, without loading the model."""
     bundle = open_bundle(model)
     m = bundle.manifest
-    return BundleInfo(
-        path=bundle.folder,
-        format_version=m.format_version,
-        kind=m.kind,
-        source=m.source,
-        revision=m.revision,
-        model_type=m.model_type,
-        options=dict(m.options),
-        size=sum(file.size for file in m.files.values()),
-        layers=len(m.cache.layers),
-        vocabulary=m.vocabulary,
-        max_context=m.max_context,
-        stop_tokens=list(m.stop_tokens),
-        sampling=dict(vars(m.sampling)),
-        chat=TEMPLATE in m.files,
-        drafter=bool(m.drafter),
-    )
+    own: dict[str, Any]
+    if isinstance(m, SpeechManifest):
+        own = {"layers": m.layers, "lookaheads": m.lookaheads, "languages": sorted(m.languages)}
+    else:
+        own = {"layers": len(m.cache.layers), "max_context": m.max_context, "stop_tokens": m.stop_tokens}
+        own |= {"sampling": vars(m.sampling), "chat": TEMPLATE in m.files, "drafter": bool(m.drafter)}
+    size = sum(file.size for file in m.files.values())
+    about = m.format_version, m.kind, m.source, m.revision, m.model_type, m.options
+    return BundleInfo(bundle.folder, *about, size, vocabulary=m.vocabulary, **own)
 
 
 def list_bundles() -> list[str]:

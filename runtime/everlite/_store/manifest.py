@@ -14,6 +14,9 @@ MANIFEST, GRAPH, TOKENIZER, TEMPLATE = "manifest.json", "model.tflite", "tokeniz
 DRAFT_TOKENS, PREDECESSORS, SUCCESSORS = "draft_tokens.npy", "predecessors.npy", "successors.npy"
 DRAFTER = "draft_"  # begins the names of a drafter's inputs and outputs
 MAX_BLOCK = 64
+RATE, HOP, SUBSAMPLING = 16_000, 160, 8  # samples in a second, and in a mel frame; mel frames in an encoder frame
+FRAME_SECONDS = HOP * SUBSAMPLING / RATE
+MEL_CONTEXT, JOINT_ROWS = 7, 4
 SMALLEST_SCALE = 1e-30  # added to the largest magnitude of a row of an int8 cache, which is its scale
 
 
@@ -127,14 +130,29 @@ class SamplingDefaults:
     repetition_penalty: float = 1.0
 
 
-@dataclass(frozen=True)
-class Manifest:
-    format_version: int
-    kind: Literal["text"]
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What every kind of manifest has."""
+
+    format_version: int = FORMAT_VERSION
     source: str
     revision: str | None
     model_type: str
     options: dict[str, str]
+    files: dict[str, File]
+
+    def __post_init__(self) -> None:
+        _require({GRAPH, TOKENIZER} <= self.files.keys(), f"it must list {GRAPH} and {TOKENIZER}")
+        for name in self.files:
+            _require(name[:1].isalnum() and not set(name) & set("/\\:\0"), f"{name!r} points outside the bundle")
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n", newline="\n")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(Contents):
+    kind: Literal["text"] = "text"
     width: int
     vocabulary: int
     max_context: int
@@ -143,23 +161,20 @@ class Manifest:
     stop_tokens: list[int]
     special_tokens: dict[str, str]
     sampling: SamplingDefaults
-    files: dict[str, File]
     captures: list[int] | None = None  # the layers whose outputs each step returns
     drafter: Drafter | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         _require(0 < self.width <= 1 << 16 and 0 < self.vocabulary <= 1 << 22, "the model has no shape")
         _require(self.max_context > 0, "max_context must be positive")
         _require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
-        _require({GRAPH, TOKENIZER} <= self.files.keys(), f"it must list {GRAPH} and {TOKENIZER}")
         _require(len(self.captures or []) <= len(self.cache.layers), "there are more captures than layers")
         if d := self.drafter:
             _require(0 <= d.mask_token < self.vocabulary >= d.vocabulary > 0, "the drafter's vocabulary is wrong")
             needed = [DRAFT_TOKENS] * (d.vocabulary < self.vocabulary)
             needed += [PREDECESSORS, SUCCESSORS] if d.selector_rank else []
             _require(self.files.keys() >= set(needed), "it must list the drafter's tables")
-        for name in self.files:
-            _require(name[:1].isalnum() and not set(name) & set("/\\:\0"), f"{name!r} points outside the bundle")
 
     @property
     def caches(self) -> dict[str, CacheLayout]:
@@ -174,11 +189,52 @@ class Manifest:
             for index, (window, layers) in enumerate(cache.banks.items())
         ]
 
-    def write(self, folder: Path) -> None:
-        (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n", newline="\n")
+
+@dataclass(frozen=True)
+class MelSettings:
+    bins: int
+    window: int  # samples
+    fft: int
+    preemphasis: float
+
+    def __post_init__(self) -> None:
+        _require(0 < self.bins <= 512 and HOP <= self.window <= self.fft <= 4096, "the mel settings are out of range")
+        _require(not self.window % 2 and not self.fft % 2, "the mel window and the FFT must be of even length")
 
 
-def read(folder: Path) -> Manifest:
+@dataclass(frozen=True, kw_only=True)
+class SpeechManifest(Contents):
+    kind: Literal["speech"] = "speech"
+    mel: MelSettings
+    layers: int
+    width: int
+    heads: int
+    kernel: int
+    left_context: int  # frames
+    lookaheads: list[int]
+    default_lookahead: int
+    wide: int  # frames in a step over a whole file
+    prompts: int  # 0 if the model takes none
+    default_prompt: int
+    languages: dict[str, int]  # -> prompt
+    decoder_width: int
+    decoder_layers: int
+    vocabulary: int
+    blank: int
+    max_symbols: int  # tokens on one frame
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes = self.layers, self.heads, self.kernel - 1, self.left_context, self.wide, self.decoder_layers
+        _require(all(0 < size <= 1024 for size in (*sizes, self.max_symbols)), "the model has no shape")
+        _require(all(0 < size <= 1 << 14 for size in (self.width, self.decoder_width)), "the model has no width")
+        _require(0 <= self.blank < self.vocabulary <= 1 << 22, "the blank is out of range")
+        _require(all(0 <= ahead < self.wide for ahead in self.lookaheads), "a look-ahead is out of range")
+        prompts = self.default_prompt, *self.languages.values()
+        _require(all(0 <= prompt < (self.prompts or 1) <= 1 << 14 for prompt in prompts), "a prompt is out of range")
+
+
+def read(folder: Path) -> Manifest | SpeechManifest:
     path = folder / MANIFEST
     data = records.read_json(path)
     version = data.get("format_version")
@@ -188,6 +244,8 @@ def read(folder: Path) -> Manifest:
         )
     try:
         _require(version == FORMAT_VERSION, "it has no known format_version")
+        if data.get("kind") == "speech":
+            return records.build(SpeechManifest, data, "manifest")
         return records.build(Manifest, data, "manifest")
     except ValueError as error:
         raise Error(f"{path} is damaged ({error}); export the model again") from None

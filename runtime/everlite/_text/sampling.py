@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from everlite._errors import Error
 from everlite._native.litert import Array
 from everlite._store.manifest import SamplingDefaults
+
+_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,7 @@ class Sampler:
             raise Error("no token has a finite score; check logit_bias, or export the model again")
         if not self._random:
             return best
-        ids, weights = self._candidates(scores, best)
-        totals = np.cumsum(weights, dtype=np.float64)
-        return int(ids[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+        return _crossing(self._weights(scores, best), self._random.random(), "right")
 
     def _adjusted(self, logits: Array, recent: Sequence[int], generated: int) -> Array:
         s, scores, seen = self._settings, logits.copy(), np.array(recent, np.intp)
@@ -68,21 +69,29 @@ class Sampler:
         np.subtract.at(scores, answer, np.float32(s.frequency_penalty))
         return scores
 
-    def _candidates(self, scores: Array, best: int) -> tuple[Array, Array]:
-        """Token ids in rising order, and their weights. Each filter is a threshold, so no ids are ever sorted."""
+    def _weights(self, scores: Array, best: int) -> Array:
+        """Zero for the tokens that are filtered out. Each filter is a threshold, so no ids are ever sorted."""
         s = self._settings
         with np.errstate(over="ignore"):
-            weights = (scores - scores[best]) * np.float32(min(1 / s.temperature, 1e30))
+            weights: Array = (scores - scores[best]) * np.float32(min(1 / s.temperature, 1e30))
         np.exp(weights, out=weights)  # the best token has weight 1
         floor, pool = np.finfo(np.float32).tiny, weights
         if 0 < s.top_k < len(weights):
             pool = np.partition(weights, -s.top_k)[-s.top_k :]
             floor = max(floor, pool[0])
         if s.top_p < 1:
-            total = float(pool.sum())
-            # Tokens under this bound weigh less than 1 - top_p all together, so none of them is needed.
-            falling = np.sort(pool[pool >= min(1, total * (1 - s.top_p) / len(pool))])[::-1]
-            last = np.searchsorted(np.cumsum(falling, dtype=np.float64), s.top_p * total)
-            floor = max(floor, falling[min(int(last), len(falling) - 1)])
-        ids = np.flatnonzero(weights >= max(floor, s.min_p))
-        return ids, weights[ids]
+            falling = np.sort(pool)[::-1]
+            floor = max(floor, falling[_crossing(falling, s.top_p, "left")])
+        weights *= weights >= max(floor, s.min_p)
+        return weights
+
+
+def _crossing(weights: Array, share: float, side: Literal["left", "right"]) -> int:
+    """Where the running sum passes that share of the total. Sums of blocks find it, as a whole running sum is slow."""
+    totals = np.cumsum(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), dtype=np.float64)
+    block = int(np.searchsorted(totals, share * totals[-1], side))
+    before = totals[block - 1] if block else 0
+    inside = np.cumsum(weights[block * _BLOCK : (block + 1) * _BLOCK], dtype=np.float64)
+    # The two sums of a block differ by rounding, so the mark is placed by its share of the block.
+    mark = (share * totals[-1] - before) / (totals[block] - before) * inside[-1]
+    return block * _BLOCK + int(np.searchsorted(inside, min(mark, np.nextafter(inside[-1], 0)), side))

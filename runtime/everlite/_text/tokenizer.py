@@ -9,7 +9,9 @@ from typing import Any
 import tokenizers
 
 from everlite import _checks
-from everlite._errors import Error, first_line
+from everlite._errors import Error, file_errors, first_line
+from everlite._store.bundle import Bundle
+from everlite._store.manifest import TEMPLATE, TOKENIZER
 from everlite._text.template import ChatTemplate, Message, checked_messages
 
 # Unicode sets this character aside for a program's own use. It marks where a message quoted a special token.
@@ -116,6 +118,15 @@ class Tokenizer:
         if hasattr(self._backend, "encode_special_tokens"):
             return list(self._plain_backend.encode(_checked(text), add_special_tokens=False).ids)
         return list(self._backend.encode(_checked(text), add_special_tokens=False, encode_special_tokens=True).ids)
+
+
+def open_tokenizer(bundle: Bundle[Any], vocabulary: int, special_tokens: Mapping[str, str] | None = None) -> Tokenizer:
+    with file_errors(f"read {bundle.folder}"):
+        source, template = (
+            (bundle.folder / name).read_text("utf-8-sig", "replace") if name in bundle.manifest.files else None
+            for name in (TOKENIZER, TEMPLATE)
+        )
+    return Tokenizer(source or "", template, special_tokens or {}, vocabulary)
 
 
 def _checked(text: object) -> str:

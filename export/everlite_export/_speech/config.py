@@ -1,0 +1,98 @@
+"""Reads a Nemotron checkpoint's config.json and processor_config.json. Defaults are transformers'."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from everlite import Error
+from everlite._store.manifest import HOP, RATE, SUBSAMPLING, TOKENIZER, MelSettings
+from everlite._store.records import read_json
+from everlite_export._checkpoint.config import Config
+from everlite_export._checkpoint.source import Source
+
+MODEL_TYPES = ("nemotron_asr_streaming", "nemotron3_5_asr")
+_PROCESSOR, _WIDE = "processor_config.json", 56  # frames; every published chunk size divides it
+
+
+@dataclass(frozen=True)
+class Settings:
+    recorded: dict[str, Any]  # the manifest's fields
+    inner: int
+    channels: int  # of the subsampling
+    prompt_inner: int
+    attention_bias: bool
+    convolution_bias: bool
+    scale_input: bool
+
+
+def _mel(processor: Config, bins: int) -> MelSettings:
+    c = processor.section("feature_extractor")
+    c.choice("sampling_rate", [RATE], RATE), c.choice("hop_length", [HOP], HOP), c.choice("feature_size", [bins], bins)
+    c.choice("mel_filters_dtype", ["float32"], "float32"), c.choice("padding_value", [0], 0)
+    c.get("padding_side"), c.get("return_attention_mask"), c.get("feature_extractor_type"), c.get("processor_class")
+    emphasis = c.number("preemphasis", 0.97) if c.get("preemphasis") or "preemphasis" not in c.values else 0.0
+    try:
+        mel = MelSettings(bins, c.integer("win_length", 400), c.integer("n_fft", 512), emphasis)
+    except ValueError as error:
+        raise Error(f"{c.where} is unsupported: {error}") from None
+    c.require_all_read()
+    return mel
+
+
+def _whole_numbers(c: Config, key: str, values: object, below: int) -> None:
+    if not isinstance(values, list) or not values or not all(type(v) is int and 0 <= v < below for v in values):
+        raise c.refuse(key, f"whole numbers from 0 to {below - 1}")
+
+
+def read_settings(source: Source, c: Config) -> Settings:
+    folder, prompted = source.fetch([_PROCESSOR, TOKENIZER]), c.get("model_type") == "nemotron3_5_asr"
+    for name in (_PROCESSOR, TOKENIZER):
+        if not (folder / name).is_file():
+            raise Error(f"{source.name} has no {name}; save its processor with transformers, which writes one")
+    processor, e = Config(read_json(folder / _PROCESSOR), _PROCESSOR), c.section("encoder_config")
+    fixed = {"hidden_act": "silu", "subsampler_hidden_act": "relu", "subsampling_factor": SUBSAMPLING}
+    for key, value in (fixed | {"subsampling_conv_kernel_size": 3, "subsampling_conv_stride": 2}).items():
+        e.choice(key, [value], value)
+    c.choice("hidden_act", ["relu"], "relu"), c.get("is_encoder_decoder")
+    width, heads = e.integer("hidden_size", 1024, high=1 << 14), e.integer("num_attention_heads", 8, high=1024)
+    if width % (2 * heads):
+        raise e.refuse("hidden_size", "a multiple of twice the number of heads")
+    e.choice("num_key_value_heads", [heads], heads)
+    for key in ("model_type", "layerdrop", "max_position_embeddings", "default_num_lookahead_tokens"):
+        e.get(key)
+    lookaheads = processor.get("supported_num_lookahead_tokens", [13, 6, 1, 0])
+    _whole_numbers(processor, "supported_num_lookahead_tokens", lookaheads, _WIDE)
+    prompts = c.integer("num_prompts", 128, high=1 << 14) if prompted else 0
+    languages = processor.section("prompt_dictionary").values if prompted else {"en-US": 0, "auto": 0}
+    _whole_numbers(processor, "prompt_dictionary", list(languages.values()), prompts or 1)
+    vocabulary = c.integer("vocab_size", 13088 if prompted else 1025, high=1 << 22)
+    recorded = {
+        "mel": _mel(processor, e.integer("num_mel_bins", 80)),
+        "layers": e.integer("num_hidden_layers", 24, high=1024),
+        "width": width,
+        "heads": heads,
+        "kernel": e.integer("conv_kernel_size", 9, 2, 1024),
+        "left_context": e.integer("sliding_window", 71, 2, 1025) - 1,
+        "lookaheads": sorted(set(lookaheads)),
+        "default_lookahead": processor.choice("default_num_lookahead_tokens", lookaheads, lookaheads[0]),
+        "wide": _WIDE,
+        "prompts": prompts,
+        "default_prompt": c.integer("default_prompt_id", 101, 0, prompts - 1) if prompted else 0,
+        "languages": languages,
+        "decoder_width": c.integer("decoder_hidden_size", 640, high=1 << 14),
+        "decoder_layers": c.integer("num_decoder_layers", 2, high=1024),
+        "vocabulary": vocabulary,
+        "blank": c.integer("blank_token_id", 13087 if prompted else 1024, 0, vocabulary - 1),
+        "max_symbols": c.integer("max_symbols_per_step", 10, high=1024),
+    }
+    settings = Settings(
+        recorded,
+        inner=e.integer("intermediate_size", 4096),
+        channels=e.integer("subsampling_conv_channels", 256),
+        prompt_inner=c.integer("prompt_intermediate_size", 2048) if prompted else 0,
+        attention_bias=e.flag("attention_bias", True),
+        convolution_bias=e.flag("convolution_bias", True),
+        scale_input=e.flag("scale_input", True),
+    )
+    e.require_all_read()
+    c.require_all_read()
+    return settings

@@ -1,0 +1,27 @@
+"""What every kind of export does with its graphs and its files."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from everlite import Error
+from everlite._store import files, manifest
+from everlite_export._checkpoint.source import Source
+from everlite_export._progress import progress
+from everlite_export._tflite import writer
+from everlite_export._tflite.graph import Graph
+
+
+def write_graphs(source: Source, graphs: Sequence[Graph], folder: Path) -> None:
+    size, free = writer.stored_bytes(graphs), shutil.disk_usage(folder).free
+    if size > free:
+        raise Error(f"the disk is full: the bundle needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
+    with progress(f"Exporting {source.name}", size, "B") as bar:
+        writer.write(folder / manifest.GRAPH, graphs, bar.update)
+
+
+def contents(source: Source, model_type: str, folder: Path) -> dict[str, Any]:
+    """The fields that every manifest has, for the files in `folder` now."""
+    listed = {path.name: manifest.File(path.stat().st_size, files.sha256(path)) for path in sorted(folder.iterdir())}
+    return {"source": source.name, "revision": source.revision, "model_type": model_type, "files": listed}
