@@ -12,12 +12,18 @@ import everlite
 import everlite_export
 import tiny
 import tiny_drafter
+import tiny_speech
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# LiteRT's threads spin, so parallel test processes get cores of their own.
+if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
+    cores, worker = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    os.sched_setaffinity(0, cores[worker % len(cores) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])])
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -76,6 +82,23 @@ def bundle(make):
 @pytest.fixture(scope="session")
 def model(bundle):
     with everlite.load(bundle, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory, _home):
+    """Exports a tiny speech model, once for each set of arguments."""
+    write = functools.cache(lambda prompted: tiny_speech.write_checkpoint(tmp_path_factory.mktemp("asr") / "c", prompted))
+
+    def build(prompted=True, weights="float32"):
+        return SimpleNamespace(checkpoint=write(prompted), bundle=everlite_export.export(write(prompted), weights=weights))
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def ears(speech):
+    with everlite.load(speech().bundle, threads=1) as loaded:
         yield loaded
 
 

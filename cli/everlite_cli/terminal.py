@@ -8,15 +8,19 @@ import everlite
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
 
 
+def show(text: str) -> None:
+    print(_CONTROLS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
 def show_answer(stream: everlite.Stream, quiet: bool) -> None:
     """The text goes to standard output, and the statistics to standard error."""
-    on_terminal, open_line = sys.stdout.isatty(), False
+    open_line = False
     try:
         with stream:
             for chunk in stream:
                 if chunk.text:
                     open_line = not chunk.text.endswith("\n")
-                    print(_CONTROLS.sub("", chunk.text) if on_terminal else chunk.text, end="", flush=True)
+                    show(chunk.text)
     finally:
         if open_line:
             print(flush=True)

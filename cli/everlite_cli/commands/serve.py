@@ -32,6 +32,7 @@ def define(values: flags.FlagValues) -> None:
     memory = "Megabytes for each model's caches. Default: an eighth of the machine's memory."
     flags.DEFINE_integer("memory", None, memory, lower_bound=1, **here)
     models.define_draft(values)
+    models.define_lookahead(values)
     models.define_loading(values)
 
 
@@ -46,9 +47,11 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     try:
+        import python_multipart  # noqa: F401
         import uvicorn
+        import websockets  # noqa: F401
 
-        from everlite_cli.server import app
+        from everlite_cli.server import app, realtime
     except ImportError as error:
         raise everlite.Error(
             f"the server needs {error.name}; in everlite's folder, run: pip install '.[serve]'"
@@ -64,11 +67,18 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     warnings.simplefilter("ignore", everlite.ContextWarning)  # a long history is a chat's normal state
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(values.host, values.port))
-        loaded = {name: stack.enter_context(models.load(name, values, **limits)) for name in dict.fromkeys(arguments)}
+        loaded: dict[str, everlite.Model | everlite.SpeechModel] = {}
+        draft = models.draft(values, stack)
+        for name in dict.fromkeys(arguments):
+            if everlite.describe_bundle(bundle := models.resolve(name)).kind == "speech":
+                speech = everlite.load(bundle, lookahead=values.lookahead, threads=values.threads)
+                loaded[name] = stack.enter_context(speech)
+                speech.prepare()
+            else:
+                loaded[name] = model = stack.enter_context(models.load(name, values, **limits))
+                model.generate([0], 0, draft=draft)  # refuses a draft that the model cannot use
         origins = [origin.rstrip("/") for origin in values.cors or []]
-        draft, hosts = models.draft(values, stack), [values.host, *(values.allow_host or [])]
-        for model in loaded.values():
-            model.generate([0], 0, draft=draft)  # refuses a draft that the model cannot use
+        hosts = [values.host, *(values.allow_host or [])]
         application = app.build(loaded, values.max_tokens, draft, hosts, origins, api_key)
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
@@ -76,5 +86,5 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         print(f"Serving {', '.join(loaded)} at {url}/v1, with a chat page at {url}/", file=sys.stderr, flush=True)
         level = "info" if values.verbose else "warning"
-        config = uvicorn.Config(application, log_level=level, ws="none", lifespan="off", timeout_graceful_shutdown=2)
+        config = uvicorn.Config(application, log_level=level, ws_max_size=realtime.MAX_MESSAGE_BYTES, lifespan="off", timeout_graceful_shutdown=2)
         uvicorn.Server(config).run([listener])

@@ -5,7 +5,8 @@ import base64
 import hashlib
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from importlib import resources
 
 from starlette.applications import Starlette
@@ -14,7 +15,8 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
-from starlette.routing import Route
+from starlette.routing import Route, WebSocketRoute
+from starlette.websockets import WebSocket, WebSocketDisconnect
 
 import everlite
 from everlite_cli.server import bodies
@@ -25,19 +27,31 @@ from everlite_cli.server.guard import Guard
 from everlite_cli.server.metrics import Metrics
 from everlite_cli.server.replies import ChatReply, Reply
 from everlite_cli.server.tools import tool_format
+from everlite_cli.server.transcriptions import Places, Transcribing
+from everlite_cli.server.realtime import Realtime
+
+
+Models = Mapping[str, everlite.Model | everlite.SpeechModel]
+
+MAX_TRANSCRIPTIONS = 16
 
 
 class _Api:
-    def __init__(self, models: Mapping[str, everlite.Model], default_limit: int, draft: bodies.Draft) -> None:
-        self._models, self._default_limit, self._draft = models, default_limit, draft
-        self._tools = {name: tool_format(model.tokenizer) for name, model in models.items()}
+    def __init__(self, models: Models, default_limit: int, draft: bodies.Draft) -> None:
+        self._all, self._default_limit, self._draft = models, default_limit, draft
+        self._models = {name: model for name, model in models.items() if isinstance(model, everlite.Model)}
+        self._speech = {name: model for name, model in models.items() if isinstance(model, everlite.SpeechModel)}
+        self._tools = {name: tool_format(model.tokenizer) for name, model in self._models.items()}
+        self._places = Places(MAX_TRANSCRIPTIONS)
         self._metrics, self._started = Metrics(), int(time.time())
 
-    def _name(self, wanted: str | None) -> str:
-        if not wanted and len(self._models) == 1:
-            return next(iter(self._models))
-        if wanted is None or wanted not in self._models:
-            message = f"there is no model {wanted!r:.100}; this server has {', '.join(self._models)}"
+    def _name(self, wanted: str | None, among: Collection[str]) -> str:
+        if not wanted and len(among) == 1:
+            return next(iter(among))
+        if wanted in self._all and wanted not in among:
+            raise ApiError(400, f"{wanted} is a {self._card(wanted)['kind']} model, which this route cannot use", "model")
+        if wanted is None or wanted not in among:
+            message = f"there is no model {wanted!r:.100}; for this route the server has {', '.join(among) or 'none'}"
             raise ApiError(404, message, "model", "model_not_found")
         return wanted
 
@@ -54,31 +68,42 @@ class _Api:
 
     async def chat(self, request: Request) -> Response:
         body = await bodies.read(request, bodies.ChatBody, self._draft)
-        name = self._name(body.model)
+        name = self._name(body.model, self._models)
         model, tools = self._models[name], self._tools[name]
         choices = [ChatChoice(model, body, index, self._limit(body), tools) for index in range(body.n or 1)]
         return self._answer(name, ChatReply(name, choices, bool(body.logprobs), body.stream_options), body)
 
     async def completions(self, request: Request) -> Response:
         body = await bodies.read(request, bodies.CompletionBody, self._draft)
-        name = self._name(body.model)
+        name = self._name(body.model, self._models)
         choices = [
             Choice(self._models[name], prompt, self._limit(body), body.options(index % (body.n or 1)))
             for index, prompt in enumerate(body.prompts)
         ]
         return self._answer(name, Reply(name, choices, body.logprobs is not None, body.stream_options), body)
 
+    def _speech_model(self, wanted: str | None) -> everlite.SpeechModel:
+        return self._speech[self._name(wanted, self._speech)]
+
+    async def transcriptions(self, _: Request) -> Response:
+        return Transcribing(self._speech_model, self._places)
+
+    async def realtime(self, socket: WebSocket) -> None:
+        with suppress(WebSocketDisconnect):
+            await Realtime(socket, self._speech_model).serve(self._places)
+
     def _card(self, name: str) -> bodies.Json:
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "everlite"}
+        kind = "text" if name in self._models else "speech"
+        return {"id": name, "object": "model", "kind": kind, "created": self._started, "owned_by": "everlite"}
 
     async def models(self, _: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card(name) for name in self._models]})
+        return JSONResponse({"object": "list", "data": [self._card(name) for name in self._all]})
 
     async def model(self, request: Request) -> Response:
-        return JSONResponse(self._card(self._name(request.path_params["name"])))
+        return JSONResponse(self._card(self._name(request.path_params["name"], self._all)))
 
     async def metrics(self, _: Request) -> Response:
-        statuses = {name: await asyncio.to_thread(model.status) for name, model in self._models.items()}
+        statuses = {name: await asyncio.to_thread(model.status) for name, model in self._all.items()}
         return PlainTextResponse(self._metrics.text(statuses), media_type="text/plain; version=0.0.4")
 
 
@@ -108,7 +133,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def build(
-    models: Mapping[str, everlite.Model],
+    models: Models,
     default_limit: int,
     draft: bodies.Draft,
     hosts: Sequence[str],
@@ -124,6 +149,8 @@ def build(
         Route("/v1/models/{name:path}", api.model),
         Route("/v1/chat/completions", api.chat, methods=["POST"]),
         Route("/v1/completions", api.completions, methods=["POST"]),
+        Route("/v1/audio/transcriptions", api.transcriptions, methods=["POST"]),
+        WebSocketRoute("/v1/realtime", api.realtime),
     ]
     # CORS goes outside the guard, since a browser's preflight carries no key.
     middleware = [Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"])] if origins else []

@@ -41,5 +41,8 @@ class Guard:
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        objection = self._objection(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        objection = self._objection(scope["path"], Headers(scope=scope))
+        if objection and scope["type"] == "websocket":
+            await send({"type": "websocket.close"})  # before the handshake, this is a 403
+            return
         await (objection.response() if objection else self._app)(scope, receive, send)

@@ -35,6 +35,7 @@ class SpeechStream:
 
     def __init__(self, model: "SpeechModel", prompt: int, speakers: Any, rate: int, live: bool, name: object) -> None:
         self._model, self._prompt, self._live = model, prompt, live
+        self.chunk_seconds = (model.lookahead + 1) * FRAME_SECONDS
         self._resample, self._mel = Resampler(rate), LogMel(model._manifest.mel)
         self._names: list[str] = []
         # bool [frames, speakers], from frame `_activity_from` on. Once it is `_complete`, silence follows it.

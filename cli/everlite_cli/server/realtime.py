@@ -1,0 +1,146 @@
+"""OpenAI's realtime transcription, over a WebSocket."""
+
+import base64
+import json
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from starlette.concurrency import run_in_threadpool
+from starlette.websockets import WebSocket
+
+import everlite
+from everlite_cli.server.bodies import Json
+from everlite_cli.server.errors import ApiError
+from everlite_cli.server.transcriptions import Places, usage
+
+MAX_MESSAGE_BYTES = 4 << 20
+_TRANSCRIPTION = "conversation.item.input_audio_transcription"
+_SHORTEST_PAUSE = 1.0  # seconds; a pause is a time with no new word, and words come late and in chunks
+
+
+def _object(value: object, name: str) -> Json:
+    if value is not None and not isinstance(value, dict):
+        raise ApiError(400, f"{name} must be an object", name)
+    return value or {}
+
+
+class Realtime:
+    def __init__(self, socket: WebSocket, find: Callable[[str | None], everlite.SpeechModel]) -> None:
+        self._socket, self._find = socket, find
+        self._id = f"sess_{uuid.uuid4().hex}"
+        self._input: Json = {
+            "format": {"type": "audio/pcm", "rate": 24000},
+            "transcription": {"model": socket.query_params.get("model"), "language": None},
+            "turn_detection": {"type": "server_vad", "silence_duration_ms": 1000},
+        }
+        self._previous: str | None = None
+        self._before = 0.0  # seconds of audio before this item
+        self._stream: everlite.SpeechStream | None = None
+        self._clear()
+
+    def _clear(self) -> None:
+        self._before += self._stream.seconds if self._stream else 0
+        self._stream, self._item, self._odd_byte = None, f"item_{uuid.uuid4().hex}", b""
+        self._last_word: float | None = None
+
+    async def _send(self, kind: str, **fields: Any) -> None:
+        await self._socket.send_text(json.dumps({"type": kind, "event_id": f"event_{uuid.uuid4().hex}", **fields}))
+
+    def _session(self) -> Json:
+        about = {"type": "transcription", "id": self._id, "object": "realtime.transcription_session"}
+        return {**about, "audio": {"input": self._input}}
+
+    def _open(self, settings: Json) -> everlite.SpeechStream:
+        wanted = settings["transcription"]
+        if not isinstance(wanted["model"], str | None):
+            raise ApiError(400, "model must be a name", "model")
+        return self._find(wanted["model"]).stream(wanted["language"] or None, rate=settings["format"]["rate"])
+
+    async def _update(self, event: Json) -> None:
+        """It takes effect with the next item."""
+        session = _object(event.get("session"), "session")
+        if session.get("type", "transcription") != "transcription":
+            raise ApiError(400, "this server has only sessions of type transcription", "session.type")
+        given, settings = _object(_object(session.get("audio"), "audio").get("input"), "input"), dict(self._input)
+        for name in ("format", "transcription"):
+            new = _object(given.get(name), name)
+            settings[name] = {key: new.get(key, value) for key, value in settings[name].items()}
+        if settings["format"]["type"] != "audio/pcm" or _object(given.get("transcription"), "transcription").get("prompt"):
+            raise ApiError(400, "this server takes audio/pcm only, and no prompt", code="unsupported_parameter")
+        if "turn_detection" in given:
+            pause = _object(given["turn_detection"], "turn_detection").get("silence_duration_ms", 1000)
+            if type(pause) is not int or not 0 <= pause < 1 << 31:
+                raise ApiError(400, "silence_duration_ms must be a whole number", "silence_duration_ms")
+            detection = {"type": "server_vad", "silence_duration_ms": pause}
+            settings["turn_detection"] = None if given["turn_detection"] is None else detection
+        self._open(settings)  # refuses an unknown model, language or rate
+        self._input = settings
+        await self._send("session.updated", session=self._session())
+
+    async def _delta(self, text: str, seconds: float) -> None:
+        if not text:
+            return
+        if self._last_word is None and self._input["turn_detection"]:
+            start = round(1000 * (self._before + seconds))
+            await self._send("input_audio_buffer.speech_started", item_id=self._item, audio_start_ms=start)
+        self._last_word = seconds
+        await self._send(f"{_TRANSCRIPTION}.delta", item_id=self._item, content_index=0, delta=text)
+
+    async def _append(self, event: Json) -> None:
+        try:
+            data = self._odd_byte + base64.b64decode(event["audio"], validate=True)
+        except (KeyError, TypeError, ValueError):
+            raise ApiError(400, "audio must be 16-bit samples in base64", "audio") from None
+        stream = self._stream = self._stream or self._open(self._input)
+        text = await run_in_threadpool(stream.push, np.frombuffer(data, "<i2", len(data) // 2))
+        await self._delta(text, stream.seconds)
+        if (detection := self._input["turn_detection"]) and self._last_word is not None:
+            pause = max(detection["silence_duration_ms"] / 1000, _SHORTEST_PAUSE) + stream.chunk_seconds
+            if stream.seconds - self._last_word >= pause:
+                end = round(1000 * (self._before + stream.seconds))
+                await self._send("input_audio_buffer.speech_stopped", item_id=self._item, audio_end_ms=end)
+                await self._commit(event)
+        self._odd_byte = data[len(data) // 2 * 2 :]
+
+    async def _commit(self, _: Json) -> None:
+        if not (stream := self._stream):
+            raise ApiError(400, "there is no audio to commit", code="input_audio_buffer_commit_empty")
+        await self._send("input_audio_buffer.committed", item_id=self._item, previous_item_id=self._previous)
+        await self._delta(await run_in_threadpool(stream.flush), stream.seconds)
+        transcript, self._previous = stream.transcript, self._item
+        done = {"content_index": 0, "transcript": transcript.text, "usage": usage(transcript)}
+        await self._send(f"{_TRANSCRIPTION}.completed", item_id=self._item, **done)
+        self._clear()
+
+    async def _discard(self, _: Json) -> None:
+        self._clear()
+        await self._send("input_audio_buffer.cleared")
+
+    async def _handle(self, text: str | None) -> None:
+        handlers = {"session.update": self._update, "input_audio_buffer.append": self._append}
+        handlers |= {"input_audio_buffer.commit": self._commit, "input_audio_buffer.clear": self._discard}
+        event: Json = {}
+        try:
+            try:
+                event = _object(json.loads(text or ""), "an event")
+            except (ValueError, RecursionError):
+                raise ApiError(400, "an event must be JSON text") from None
+            if (kind := str(event.get("type"))) not in handlers:
+                raise ApiError(400, f"there is no event {kind!r:.60} here; there are {', '.join(handlers)}", "type")
+            await handlers[kind](event)
+        except (ApiError, everlite.Error) as error:
+            cause = event.get("event_id")
+            await self._send("error", error=ApiError.of(error).body()["error"] | {"event_id": cause and str(cause)})
+
+    async def serve(self, places: Places) -> None:
+        await self._socket.accept()
+        try:
+            with places.one():
+                await self._send("session.created", session=self._session())
+                while (message := await self._socket.receive())["type"] != "websocket.disconnect":
+                    await self._handle(message.get("text"))
+        except ApiError as error:
+            await self._send("error", **error.body())
+            await self._socket.close(1013)

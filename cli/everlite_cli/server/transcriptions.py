@@ -1,0 +1,132 @@
+"""/v1/audio/transcriptions."""
+
+import json
+import math
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import FormData, UploadFile
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
+
+import everlite
+from everlite_cli import transcripts
+from everlite_cli.server.bodies import Json
+from everlite_cli.server.errors import ApiError
+
+MAX_UPLOAD_BYTES, MAX_SECONDS = 100 << 20, 4 * 3600
+_FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
+
+
+class Places:
+    """Counts the transcriptions in progress, since each holds its caches and at times a thread."""
+
+    def __init__(self, most: int) -> None:
+        self._free = most
+
+    @contextmanager
+    def one(self) -> Iterator[None]:
+        if not self._free:
+            raise ApiError(429, "too many transcriptions are in progress; try again later", code="queue_full")
+        self._free -= 1
+        try:
+            yield
+        finally:
+            self._free += 1
+
+
+def usage(transcript: everlite.Transcript) -> Json:
+    return {"type": "duration", "seconds": math.ceil(transcript.seconds)}
+
+
+def _verbose(transcript: everlite.Transcript, words: bool) -> Json:
+    segments = [{"id": i, "start": s.start, "end": s.end, "text": s.text} for i, s in enumerate(transcript.segments)]
+    result = {"task": "transcribe", "language": transcript.language or "", "duration": transcript.seconds}
+    timed = {"words": [{"word": w.text, "start": w.start, "end": w.end} for w in transcript.words]} if words else {}
+    return {**result, "segments": segments, **timed}
+
+
+def _field(form: FormData, name: str, choices: tuple[str, ...] = ()) -> str | None:
+    value = form.get(name) or None
+    if isinstance(value, UploadFile) or (choices and value and value not in choices):
+        raise ApiError(400, f"{name} must be {' or '.join(choices) or 'text'}", name)
+    return value
+
+
+def _limited(receive: Receive) -> Receive:
+    total = 0
+
+    async def limited() -> Message:
+        nonlocal total
+        message = await receive()
+        if (total := total + len(message.get("body", b""))) > MAX_UPLOAD_BYTES:
+            raise ApiError(413, f"the upload is over the limit of {MAX_UPLOAD_BYTES >> 20} MB")
+        return message
+
+    return limited
+
+
+class Transcribing(Response):
+    """Owns the upload and a place until the reply has gone, or the client has."""
+
+    def __init__(self, find: Callable[[str | None], everlite.SpeechModel], places: Places) -> None:
+        self._find, self._places = find, places
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with AsyncExitStack() as stack:
+            try:
+                stack.enter_context(self._places.one())
+                response = await self._respond(Request(scope, _limited(receive)), stack)
+            except everlite.Error as error:
+                raise ApiError.of(error) from None
+            await response(scope, receive, send)
+
+    async def _respond(self, request: Request, stack: AsyncExitStack) -> Response:
+        try:
+            form = await stack.enter_async_context(request.form(max_files=1, max_fields=32))
+        except ValueError:  # python-multipart's
+            raise ApiError(400, "the body is not a well-formed multipart form") from None
+        if not isinstance(upload := form.get("file"), UploadFile):
+            raise ApiError(400, "the form must have the audio as its `file`", "file")
+        for name in ("prompt", "include[]", "known_speaker_names[]"):
+            if form.get(name):
+                raise ApiError(400, f"this server cannot honour {name}; leave it out", name, "unsupported_parameter")
+        _field(form, "temperature", ("0", "0.0"))
+        kind = _field(form, "response_format", _FORMATS) or "json"
+        stream = self._find(_field(form, "model")).stream(_field(form, "language"), live=False)
+        audio = stack.enter_context(await run_in_threadpool(everlite.open_audio, upload.file))
+        blocks = iter(audio)
+
+        def advance() -> str | None:
+            if max(stream.seconds, audio.seconds or 0) > MAX_SECONDS:
+                raise everlite.Error(f"the audio is over the limit of {MAX_SECONDS // 3600} hours")
+            return None if (block := next(blocks, None)) is None else stream.push(block)
+
+        async def texts() -> AsyncIterator[str]:
+            while (text := await run_in_threadpool(advance)) is not None:
+                yield text
+            yield await run_in_threadpool(stream.flush)
+
+        if (_field(form, "stream") or "").lower() == "true":
+            return StreamingResponse(_events(texts(), stream), media_type="text/event-stream")
+        async for _ in texts():
+            if await request.is_disconnected():
+                raise ClientDisconnect
+        transcript = stream.transcript
+        if kind in ("text", "srt", "vtt"):
+            return PlainTextResponse(transcripts.formatted("", transcript, kind))
+        extra = _verbose(transcript, "word" in form.getlist("timestamp_granularities[]")) if kind != "json" else {}
+        return JSONResponse({"text": transcript.text, "usage": usage(transcript), **extra})
+
+
+async def _events(texts: AsyncIterator[str], stream: everlite.SpeechStream) -> AsyncIterator[str]:
+    try:
+        async for text in texts:
+            yield f"data: {json.dumps({'type': 'transcript.text.delta', 'delta': text})}\n\n" if text else ": wait\n\n"
+        last = {"type": "transcript.text.done", "text": stream.transcript.text}
+    except everlite.Error as error:
+        last = ApiError.of(error).body()
+    yield f"data: {json.dumps(last)}\n\ndata: [DONE]\n\n"

@@ -1,0 +1,125 @@
+"""Speech against transformers, and on real voices."""
+
+import base64
+
+import numpy as np
+import pytest
+
+import digits
+import everlite
+import everlite_export
+from everlite._speech.chunks import Chunk
+from serving import serving
+from test_speech import SOUND, activity, streamed
+from test_transcribe import connect, until
+from tiny_speech import LANGUAGES, LOOKAHEADS, with_frames
+
+pytestmark = pytest.mark.oracle
+
+
+class Theirs:
+    def __init__(self, checkpoint, lookahead, prompt=None):
+        import torch
+        import transformers as t
+
+        kind = t.NemotronAsrStreamingForRNNT if prompt is None else t.Nemotron3_5AsrForRNNT
+        self.model = kind.from_pretrained(checkpoint, dtype=torch.float32).eval().requires_grad_(False)
+        self.blank = self.model.generation_config.decoder_start_token_id = self.model.config.blank_token_id
+        self.extractor = t.NemotronAsrStreamingFeatureExtractor(self.model.config.encoder_config.num_mel_bins)
+        self.options = {"num_lookahead_tokens": lookahead} | ({} if prompt is None else {"prompt_ids": torch.tensor([prompt])})
+
+    def mels(self, samples):
+        """Without the extra frame that it masks."""
+        return self.extractor(samples, sampling_rate=16000, return_tensors="pt").input_features[:, :-1]
+
+    def frames(self, mels):
+        return self.model.get_audio_features(mels, **self.options).pooler_output[0].numpy()
+
+    def tokens(self, mels):
+        """Each with its frame."""
+        output = self.model.generate(input_features=mels, max_new_tokens=10_000, **self.options)
+        frames = (output.durations.cumsum(-1) - output.durations)[0].tolist()
+        return [pair for pair in zip(output.sequences[0].tolist(), frames, strict=True) if pair[0] != self.blank]
+
+
+def timed(transcript):
+    return [(token, round(time / 0.08)) for token, time in zip(transcript.tokens, transcript.times, strict=True)]
+
+
+@pytest.mark.parametrize("lookahead", LOOKAHEADS)
+@pytest.mark.parametrize("prompted", [False, True])
+def test_offline_and_streaming(speech, prompted, lookahead):
+    made, language = speech(prompted), "de-DE" if prompted else None
+    theirs, ours = Theirs(made.checkpoint, lookahead, LANGUAGES.get(language)), everlite.load(made.bundle, lookahead=lookahead)
+    mels = theirs.mels(SOUND)
+    expected = theirs.tokens(mels)
+    assert len({token for token, _ in expected}) > 4 and 10 < len({frame for _, frame in expected}) < 80
+    for work in (lambda: ours.transcribe(SOUND, language), lambda: streamed(ours, SOUND, 161, language=language)):
+        result, frames = with_frames(work)
+        np.testing.assert_allclose(frames, theirs.frames(mels), atol=1e-3)
+        assert timed(result) == expected
+    size = 8 * (lookahead + 1)
+    ends = range(size - 7, mels.shape[1] + 1, size)
+    in_chunks = theirs.tokens(mels[:, max(0, end - size) : end] for end in ends)
+    assert in_chunks == [(token, frame) for token, frame in timed(result) if frame < len(ends) * (lookahead + 1)]
+
+
+def test_every_length_of_the_last_chunk(speech, ears):
+    theirs = Theirs(speech().checkpoint, 3, LANGUAGES["auto"])
+    for length in [199, 320, *range(9000, 14500, 157)]:
+        frames = with_frames(lambda n=length: streamed(ears, SOUND[:n], 4096))[1]
+        np.testing.assert_allclose(frames, theirs.frames(theirs.mels(SOUND[:length])), atol=1e-3)
+
+
+@pytest.mark.parametrize("lookahead", [0, 3])
+def test_pad_and_drop_equals_the_hook(speech, monkeypatch, lookahead):
+    import torch
+
+    theirs, ours = Theirs(speech().checkpoint, lookahead, LANGUAGES["auto"]), everlite.load(speech().bundle, lookahead=lookahead)
+    theirs.model.encoder.subsampling.register_forward_hook(lambda _, __, output: output[:, 2:])
+    monkeypatch.setattr(Chunk, "of_speaker", lambda self, _: self)
+    samples = SOUND[: 160 * (696 if lookahead == 0 else 691)]
+    frames = with_frames(lambda: ours.transcribe(samples, speakers=np.ones((88, 1))))[1]
+    np.testing.assert_allclose(frames, theirs.frames(torch.nn.functional.pad(theirs.mels(samples), (0, 0, 9, 0))), atol=1e-3)
+
+
+@pytest.mark.parametrize("speaker", [0, 1])
+def test_a_masked_speaker(speech, ears, speaker):
+    """Chunks are masked, subsampled and gated one by one, as NeMo does, and the encoder then reads them offline."""
+    import torch
+
+    theirs, active = Theirs(speech().checkpoint, 3, LANGUAGES["auto"]), activity()[:, speaker] > 0.5
+    mels, subsampling, parts = torch.nn.functional.pad(theirs.mels(SOUND), (0, 0, 9, 0)), theirs.model.encoder.subsampling, []
+    for first in range(0, 88, 4):
+        if active[max(0, first - 4) : first + 4].any():
+            chunk = mels[:, 8 * first : 8 * first + 41]
+            mask = torch.tensor([False] * 9 + active[first : first + 4].repeat(8).tolist())[: chunk.shape[1], None]
+            parts.append(subsampling(torch.where(chunk == 0, -16.6355, chunk * mask))[:, 2:])
+    subsampling.register_forward_hook(lambda *_: torch.cat(parts, 1))
+    frames = with_frames(lambda: ears.transcribe(SOUND, speakers=active[:, None]))[1]
+    np.testing.assert_allclose(frames, theirs.frames(mels), atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def spoken(data):
+    return digits.clips(data / "speech/spoken-digits.tar.gz", "test")
+
+
+def test_real_digits(spoken):
+    theirs, ours = Theirs(digits.CHECKPOINT, 6), everlite.load(everlite_export.export(digits.CHECKPOINT), lookahead=6)
+    our_errors = their_errors = 0
+    for words, samples in digits.strings(spoken):
+        our_errors += digits.word_errors(words, streamed(ours, samples, 4096).text.split())
+        their_errors += digits.word_errors(words, [digits.WORDS[t - 1] for t, _ in theirs.tokens(theirs.mels(samples))])
+    print(f"word error rate: {our_errors / len(spoken):.1%}, and in transformers {their_errors / len(spoken):.1%}")
+    assert our_errors / len(spoken) < 0.1 and abs(our_errors - their_errors) / len(spoken) <= 0.01
+
+
+def test_a_pause_ends_a_realtime_turn(spoken):
+    bundle, (_, samples) = everlite_export.export(digits.CHECKPOINT), next(digits.strings(spoken))
+    pcm = (np.concatenate([samples, np.zeros(48000)]) * 32767).astype("<i2")
+    with serving(bundle) as server, connect(server) as connection:
+        connection.session.update(session={"type": "transcription", "audio": {"input": {"format": {"rate": 16000}}}})
+        for piece in np.array_split(pcm, 40):
+            connection.input_audio_buffer.append(audio=base64.b64encode(piece.tobytes()).decode())
+        assert until(connection, "completed")[-1].transcript == streamed(everlite.load(bundle), pcm, 4096).text != ""
