@@ -88,10 +88,14 @@ def model(bundle):
 @pytest.fixture(scope="session")
 def speech(tmp_path_factory, _home):
     """Exports a tiny speech model, once for each set of arguments."""
-    write = functools.cache(lambda prompted: tiny_speech.write_checkpoint(tmp_path_factory.mktemp("asr") / "c", prompted))
+    write = functools.cache(
+        lambda prompted: tiny_speech.write_checkpoint(tmp_path_factory.mktemp("asr") / "c", prompted)
+    )
 
     def build(prompted=True, weights="float32"):
-        return SimpleNamespace(checkpoint=write(prompted), bundle=everlite_export.export(write(prompted), weights=weights))
+        return SimpleNamespace(
+            checkpoint=write(prompted), bundle=everlite_export.export(write(prompted), weights=weights)
+        )
 
     return build
 

@@ -36,7 +36,9 @@ def activity(turns=RTTM, frames=88):
 
 
 def rttm_text(recording="talk", gap=" "):
-    rows = [["SPEAKER", recording, 1, start, length, "<NA>", "<NA>", name, "<NA>", "<NA>"] for name, start, length in RTTM]
+    rows = [
+        ["SPEAKER", recording, 1, start, length, "<NA>", "<NA>", name, "<NA>", "<NA>"] for name, start, length in RTTM
+    ]
     return [gap.join(map(str, row)) for row in rows]
 
 
@@ -127,7 +129,8 @@ def test_rttm_files_as_people_save_them(ears, tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "line", ["SPEAKER a 1 x 1 <NA> <NA> b", "SPEAKER a 1 1 -1 - - b", "SPEAKER a 1 nan 1 - - b", "SPEAKER a 1 0", "hello"]
+    "line",
+    ["SPEAKER a 1 x 1 <NA> <NA> b", "SPEAKER a 1 1 -1 - - b", "SPEAKER a 1 nan 1 - - b", "SPEAKER a 1 0", "hello"],
 )
 def test_a_malformed_rttm_line_is_named(ears, tmp_path, line):
     (tmp_path / "who.rttm").write_text("\n".join([*rttm_text()[:2], line]))
@@ -225,7 +228,9 @@ def test_bad_input(speech, ears, model, bundle):
 
 def test_an_unknown_encoder_option_is_refused(tmp_path):
     config = tiny_speech.config_for(False)
-    tiny.write_json(tmp_path / "config.json", config | {"encoder_config": config["encoder_config"] | {"hidden_act": "gelu"}})
+    tiny.write_json(
+        tmp_path / "config.json", config | {"encoder_config": config["encoder_config"] | {"hidden_act": "gelu"}}
+    )
     tiny_speech.write_processor(tmp_path, PIECES, 24, LOOKAHEADS)
     with pytest.raises(everlite.Error, match="hidden_act"):
         everlite_export.export(tmp_path)

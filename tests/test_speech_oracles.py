@@ -26,7 +26,9 @@ class Theirs:
         self.model = kind.from_pretrained(checkpoint, dtype=torch.float32).eval().requires_grad_(False)
         self.blank = self.model.generation_config.decoder_start_token_id = self.model.config.blank_token_id
         self.extractor = t.NemotronAsrStreamingFeatureExtractor(self.model.config.encoder_config.num_mel_bins)
-        self.options = {"num_lookahead_tokens": lookahead} | ({} if prompt is None else {"prompt_ids": torch.tensor([prompt])})
+        self.options = {"num_lookahead_tokens": lookahead} | (
+            {} if prompt is None else {"prompt_ids": torch.tensor([prompt])}
+        )
 
     def mels(self, samples):
         """Without the extra frame that it masks."""
@@ -50,7 +52,10 @@ def timed(transcript):
 @pytest.mark.parametrize("prompted", [False, True])
 def test_offline_and_streaming(speech, prompted, lookahead):
     made, language = speech(prompted), "de-DE" if prompted else None
-    theirs, ours = Theirs(made.checkpoint, lookahead, LANGUAGES.get(language)), everlite.load(made.bundle, lookahead=lookahead)
+    theirs, ours = (
+        Theirs(made.checkpoint, lookahead, LANGUAGES.get(language)),
+        everlite.load(made.bundle, lookahead=lookahead),
+    )
     mels = theirs.mels(SOUND)
     expected = theirs.tokens(mels)
     assert len({token for token, _ in expected}) > 4 and 10 < len({frame for _, frame in expected}) < 80
@@ -75,12 +80,17 @@ def test_every_length_of_the_last_chunk(speech, ears):
 def test_pad_and_drop_equals_the_hook(speech, monkeypatch, lookahead):
     import torch
 
-    theirs, ours = Theirs(speech().checkpoint, lookahead, LANGUAGES["auto"]), everlite.load(speech().bundle, lookahead=lookahead)
+    theirs, ours = (
+        Theirs(speech().checkpoint, lookahead, LANGUAGES["auto"]),
+        everlite.load(speech().bundle, lookahead=lookahead),
+    )
     theirs.model.encoder.subsampling.register_forward_hook(lambda _, __, output: output[:, 2:])
     monkeypatch.setattr(Chunk, "of_speaker", lambda self, _: self)
     samples = SOUND[: 160 * (696 if lookahead == 0 else 691)]
     frames = with_frames(lambda: ours.transcribe(samples, speakers=np.ones((88, 1))))[1]
-    np.testing.assert_allclose(frames, theirs.frames(torch.nn.functional.pad(theirs.mels(samples), (0, 0, 9, 0))), atol=1e-3)
+    np.testing.assert_allclose(
+        frames, theirs.frames(torch.nn.functional.pad(theirs.mels(samples), (0, 0, 9, 0))), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("speaker", [0, 1])
@@ -89,7 +99,11 @@ def test_a_masked_speaker(speech, ears, speaker):
     import torch
 
     theirs, active = Theirs(speech().checkpoint, 3, LANGUAGES["auto"]), activity()[:, speaker] > 0.5
-    mels, subsampling, parts = torch.nn.functional.pad(theirs.mels(SOUND), (0, 0, 9, 0)), theirs.model.encoder.subsampling, []
+    mels, subsampling, parts = (
+        torch.nn.functional.pad(theirs.mels(SOUND), (0, 0, 9, 0)),
+        theirs.model.encoder.subsampling,
+        [],
+    )
     for first in range(0, 88, 4):
         if active[max(0, first - 4) : first + 4].any():
             chunk = mels[:, 8 * first : 8 * first + 41]

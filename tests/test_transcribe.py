@@ -166,7 +166,9 @@ def test_transcriptions(server, ears, talk, bundle):
     expected = ears.transcribe(talk, "de")
 
     def create(**options):
-        return server.client.audio.transcriptions.create(**{"model": server.speech, "file": talk, "language": "de"} | options)
+        return server.client.audio.transcriptions.create(
+            **{"model": server.speech, "file": talk, "language": "de"} | options
+        )
 
     assert create().text == create(response_format="text").strip() == expected.text
     assert create(response_format="vtt") == transcripts.subtitles(expected, "vtt")

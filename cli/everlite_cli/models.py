@@ -1,5 +1,6 @@
 """The flags and steps that every command which loads a model shares."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,10 @@ def define_loading(values: flags.FlagValues) -> None:
     drop = "Tokens dropped each time the context is full. Default: a sixteenth of the context."
     flags.DEFINE_integer("drop", None, drop, flag_values=values)
     flags.DEFINE_string("on_full", "evict", "What a full context does: evict, or error.", flag_values=values)
+    source = "For a .litertlm, .task or .tflite file: the checkpoint that it came from. Evictions are then quick."
+    flags.DEFINE_string("checkpoint", None, source, flag_values=values)
+    tokenizer = "For a .tflite file: a tokenizer.json, a SentencePiece model or their folder. Default: beside the file."
+    flags.DEFINE_string("tokenizer", None, tokenizer, flag_values=values)
     define_threads(values)
 
 
@@ -48,16 +53,18 @@ def draft(values: flags.FlagValues, stack: ExitStack) -> str | everlite.Model:
     return stack.enter_context(everlite.load(bundle, context, threads=values.threads))
 
 
-def resolve(model: str) -> Path:
+def resolve(model: str, tokenizer: str | None = None) -> Path:
     """A bundle, exporting it first if `model` is a hub id or a checkpoint folder, perhaps with `:weights` after it."""
+    if os.path.isfile(model):  # noqa: PTH113 (pathlib's raises on a name that is too long)
+        return everlite.import_model(model, tokenizer)
     source, colon, weights = model.rpartition(":")
     if colon and weights.isalnum() and not Path(model).exists():
         return everlite.find_bundle(model) or everlite_export.export(source, weights=weights)
     return everlite.find_bundle(model) or everlite_export.export(model)
 
 
-def of_kind(kind: str, model: str) -> Path:
-    bundle = resolve(model)
+def of_kind(kind: str, model: str, tokenizer: str | None = None) -> Path:
+    bundle = resolve(model, tokenizer)
     if (found := everlite.describe_bundle(bundle).kind) != kind:
         raise everlite.Error(f"{model} is a {found} model; use `everlite {'run' if found == 'text' else 'transcribe'}`")
     return bundle
@@ -65,5 +72,7 @@ def of_kind(kind: str, model: str) -> Path:
 
 def load(model: str, values: flags.FlagValues, **changes: Any) -> everlite.Model:
     settings = {name: values[name].value for name in ("context", "keep", "drop", "on_full", "threads")}
-    loaded: everlite.Model = everlite.load(of_kind("text", model), **settings | changes)
+    if values.checkpoint and os.path.isfile(model):  # noqa: PTH113
+        settings["rotary"] = everlite_export.rotary_settings(values.checkpoint)
+    loaded: everlite.Model = everlite.load(of_kind("text", model, values.tokenizer), **settings | changes)
     return loaded

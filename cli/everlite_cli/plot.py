@@ -2,22 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from html import escape
-from pathlib import Path
 
 import numpy as np
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 360, 60, 735, 45, 310
 _COLOURS = ["#1d6fd1", "#d9480f", "#2b8a3e"]
 _POINTS = 48
-
-
-def save(path: Path, picture: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(picture, "utf-8", "replace")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from absl import flags
 
@@ -35,3 +36,13 @@ def rows(records: Sequence[Mapping[str, object]], as_json: bool) -> None:
     elif records:
         heading = [key.replace("_", " ").upper() for key in records[0]]
         _print_table([heading, *([_cell(value) for value in row.values()] for row in records)])
+
+
+def write_file(path: Path, text: str) -> None:
+    """Whole, or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, "utf-8", "replace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

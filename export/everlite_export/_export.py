@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from everlite import Error
-from everlite._errors import NewerFormatError, file_errors
-from everlite._store.bundle import PathLike, open_bundle
-from everlite_export import _destination
+from everlite import Error, Rotary
+from everlite._errors import file_errors
+from everlite._store import destination, files
+from everlite._store.bundle import PathLike, is_whole, open_bundle
 from everlite_export._checkpoint.source import Source
 from everlite_export._options import Options
 
@@ -22,6 +22,8 @@ def export(
     drafter: PathLike | None = None,
     *,
     drafter_without: Sequence[str] = (),
+    format: str = "bundle",
+    context: int | None = None,
 ) -> Path:
     """Turns a checkpoint, given as a hub id or a folder, into a bundle, and returns the bundle's folder.
 
@@ -32,27 +34,52 @@ def export(
     lora: a PEFT adapter to merge in, as a hub id or a folder.
     drafter: a DFlash drafter for this model, likewise.
     drafter_without: any of "norms", "gate" and "windows": parts of the drafter to switch off, for diagnosis.
+    format: "litertlm" writes one file for LiteRT-LM instead, with a float32 cache of `context` tokens.
     """
     options, checkpoint = (
         Options.checked(weights, cache, calibrate, lora, drafter, drafter_without),
         Source.find(source),
     )
-    if output is None:
-        with file_errors(f"read {source}"):
-            folder = _destination.in_home(checkpoint, options.variant)
-        try:
-            open_bundle(folder).check()
-            return folder
-        except NewerFormatError:
-            raise
-        except Error:
-            pass  # missing or damaged: export it again
-    else:
-        folder = Path(os.path.realpath(os.path.expanduser(output)))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    if format == "litertlm":
+        if drafter is not None or cache not in (None, "float32"):
+            raise Error("the litertlm format takes no drafter, and its cache is float32")
+        return _export_litertlm(checkpoint, options, output, context)
+    if format != "bundle":
+        raise Error(f"format cannot be {format!r:.40}; supported: bundle, litertlm")
+    if context is not None:
+        raise Error("a bundle's context is chosen when it is loaded; only the litertlm format takes one")
+    with file_errors(f"read {source}"):
+        folder = checkpoint.in_home(options.variant) if output is None else _absolute(output)
+    if output is None and is_whole(folder):
+        return folder
 
     from everlite_export._pipeline import write_bundle  # slow to import
 
-    with file_errors(f"write {folder}"), _destination.publishing(folder, ours=output is None) as new:
+    with file_errors(f"write {folder}"), destination.publishing(folder, ours=output is None) as new:
         write_bundle(checkpoint, options, new)
     open_bundle(folder).note_checked()
     return folder
+
+
+def _absolute(path: PathLike) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111 (pathlib's raises on an unknown user)
+
+
+def _export_litertlm(source: Source, options: Options, output: PathLike | None, context: int | None) -> Path:
+    from everlite_export._pipeline import write_litertlm
+
+    file = _absolute("." if output is None else output)
+    with file_errors(f"write {file}"):
+        file = file / f"{source.name.split('/')[-1]}.litertlm" if file.is_dir() else file
+        if file.suffix != ".litertlm":
+            raise Error(f"{file} must be a folder that exists, or end in .litertlm, as LiteRT-LM expects")
+        with files.replacing(file) as new:
+            write_litertlm(source, options, context, new)
+    return file
+
+
+def rotary_settings(source: PathLike) -> list[Rotary | None]:
+    """Each layer's rotation in a checkpoint, for `everlite.load` and `everlite.kv_utils`. No weights are fetched."""
+    from everlite_export._pipeline import read_rotary
+
+    return read_rotary(Source.find(source))

@@ -11,8 +11,8 @@ from everlite import Error
 from everlite._errors import file_errors
 from everlite._store import files
 from everlite._store.bundle import PathLike
+from everlite._store.destination import fingerprint
 from everlite_export._checkpoint.source import Source
-from everlite_export._destination import fingerprint, short_name
 
 WEIGHTS, CACHES = ("float32", "int8", "int4"), ("float32", "int8")
 DRAFTER_PARTS = ("norms", "gate", "windows")
@@ -83,9 +83,9 @@ class Options:
         elif self.calibrate != (self.weights == "int4"):
             parts.append("calibrated" if self.calibrate else "uncalibrated")
         if self.lora:
-            parts.append(f"lora-{short_name(self.lora)}")
+            parts.append(f"lora-{self.lora.short_name}")
         if self.drafter:
-            parts += [f"drafter-{short_name(self.drafter)}", *(f"no-{part}" for part in self.drafter_without)]
+            parts += [f"drafter-{self.drafter.short_name}", *(f"no-{part}" for part in self.drafter_without)]
         variant = "+".join(parts)
         return variant if len(variant) <= 128 else f"{variant[:119]}-{hashlib.sha256(variant.encode()).hexdigest()[:8]}"
 

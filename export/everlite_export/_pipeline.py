@@ -1,6 +1,5 @@
 """The stages of an export: describe the network, rewrite its weights, lower it, write it, and try it."""
 
-import functools
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,19 +13,21 @@ from everlite._engine.executor import Executor
 from everlite._native import litert, machine, weight_cache
 from everlite._store import manifest
 from everlite._store.bundle import Bundle
+from everlite._text import settings as text
 from everlite_export import _writing
 from everlite_export._calibration import text as calibration_text
 from everlite_export._calibration.calibrate import calibrate
-from everlite_export._checkpoint import text
 from everlite_export._checkpoint.config import read_config
 from everlite_export._checkpoint.lora import MergedFiles
 from everlite_export._checkpoint.source import Source
-from everlite_export._checkpoint.tensors import TensorFiles
+from everlite_export._checkpoint.tensors import AnyTensors, TensorFiles
 from everlite_export._decoder.attention import cache_layout
 from everlite_export._decoder.builder import Decoder
 from everlite_export._decoder.lower import SIGNATURES, Storage, lower
 from everlite_export._decoder.nodes import Network, ordered
 from everlite_export._families import FAMILIES, dflash
+from everlite_export._litertlm import container
+from everlite_export._litertlm import graphs as static
 from everlite_export._options import Options
 from everlite_export._speech import pipeline as speech
 from everlite_export._speech.config import MODEL_TYPES
@@ -53,7 +54,7 @@ def describe(source: Source, lora: Source | None = None) -> Described:
         raise Error(f"{source.name} is a speech model, and this is for text models")
     decoder = Decoder(lambda: MergedFiles(TensorFiles.of(source), lora) if lora else TensorFiles.of(source))
     network = FAMILIES[model_type](decoder, config)
-    settings = text.read_text_settings(source.fetch([]), config, network.logits.width)
+    settings = text.read_text_settings(source.fetch([]) / manifest.TOKENIZER, network.logits.width)
     return Described(source, model_type, decoder, network, settings)
 
 
@@ -62,12 +63,35 @@ def write_bundle(source: Source, options: Options, folder: Path) -> None:
     if (config := read_config(source)).get("model_type") in MODEL_TYPES:
         return speech.write_bundle(source, config, options, folder)
     described = describe(source, options.lora)
-    network, settings = described.network, described.settings
+    network = described.network
     if options.drafter:
         described.drafter = dflash.attach(network, described.decoder, options.drafter, options.drafter_without)
     elif options.captures:
         dflash.capture(network, options.captures)
-    write = functools.partial(_write, described)
+    _write(described, options, _storage(described, options, folder.parent), folder)
+
+
+def write_litertlm(source: Source, options: Options, context: int | None, file: Path) -> None:
+    """The file's folder is scratch space."""
+    described, scratch = describe(source, options.lora), file.parent
+    network, settings = described.network, described.settings
+    layout = cache_layout(ordered(network.hidden), "float32")
+    length = container.checked_length(context, network.max_context, layout, settings)
+    _writing.write_graphs(source, static.lower(network, _storage(described, options, scratch), layout, length), scratch)
+    (scratch / manifest.TOKENIZER).write_bytes(settings.files[manifest.TOKENIZER])
+    container.pack(scratch, settings, layout, length, file)
+
+
+def read_rotary(source: Source) -> list[manifest.Rotary | None]:
+    config = read_config(source)
+    network = FAMILIES[config.choice("model_type", FAMILIES)](Decoder(AnyTensors), config)
+    layout = cache_layout(ordered(network.hidden), "float32")
+    return [None if layer.rotary is None else layout.rotaries[layer.rotary] for layer in layout.layers]
+
+
+def _storage(described: Described, options: Options, scratch: Path) -> Storage:
+    """Rewrites the network, and rounds its weights."""
+    network, settings = described.network, described.settings
     ids = None
     if isinstance(options.calibrate, Path):
         ids = calibration_text.read_from(options.calibrate, settings.tokenizer, network.max_context)
@@ -76,15 +100,15 @@ def write_bundle(source: Source, options: Options, folder: Path) -> None:
     if options.weights != "float32":
         basis.change_basis(network)
     if options.calibrate is True:  # a plain int8 export writes the text
-        (writer_folder := folder.with_name("writer")).mkdir()
-        write(Options("int8", "int8"), _rounded(network, "int8"), writer_folder)
+        (writer_folder := scratch / "writer").mkdir()
+        _write(described, Options("int8", "int8"), _rounded(network, "int8"), writer_folder)
         with everlite.load(writer_folder, keep=0) as model:
             ids = calibration_text.written_by(model)
         shutil.rmtree(writer_folder)
     storage = _rounded(network, options.weights)
     if ids is not None:
-        storage |= calibrate(network, {matrix: stored.dtype for matrix, stored in storage.items()}, ids, folder.parent)
-    write(options, storage, folder)
+        storage |= calibrate(network, {matrix: stored.dtype for matrix, stored in storage.items()}, ids, scratch)
+    return storage
 
 
 def _rounded(network: Network, weights: DType) -> dict[Matrix, Stored]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from everlite import Error
-from everlite._store import files, manifest
+from everlite._store import manifest
 from everlite_export._checkpoint.source import Source
 from everlite_export._progress import progress
 from everlite_export._tflite import writer
@@ -23,5 +23,9 @@ def write_graphs(source: Source, graphs: Sequence[Graph], folder: Path) -> None:
 
 def contents(source: Source, model_type: str, folder: Path) -> dict[str, Any]:
     """The fields that every manifest has, for the files in `folder` now."""
-    listed = {path.name: manifest.File(path.stat().st_size, files.sha256(path)) for path in sorted(folder.iterdir())}
-    return {"source": source.name, "revision": source.revision, "model_type": model_type, "files": listed}
+    return {
+        "source": source.name,
+        "revision": source.revision,
+        "model_type": model_type,
+        "files": manifest.listed(folder),
+    }

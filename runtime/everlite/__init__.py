@@ -1,5 +1,6 @@
 """Language and speech models on LiteRT, for as long as the stream lasts. Only the names listed here are public."""
 
+from everlite import kv_utils
 from everlite._api.load import load
 from everlite._api.model import Model
 from everlite._api.options import Options
@@ -7,11 +8,13 @@ from everlite._api.results import Chunk, Result, Stats, Status
 from everlite._api.session import Session
 from everlite._api.stream import Stream
 from everlite._errors import ContextFullError, ContextWarning, Error, QueueFullError
+from everlite._foreign.importing import import_model
 from everlite._speech.audio import Audio, open_audio
 from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream
 from everlite._speech.transcript import Span, Transcript
 from everlite._store.bundle import BundleInfo, describe_bundle, find_bundle, list_bundles, remove_bundle
+from everlite._store.manifest import Rotary
 from everlite._store.text_files import read_text
 from everlite._text.sampling import Logprobs
 from everlite._text.tokenizer import Tokenizer
@@ -28,6 +31,7 @@ __all__ = [
     "Options",
     "QueueFullError",
     "Result",
+    "Rotary",
     "Session",
     "Span",
     "SpeechModel",
@@ -39,6 +43,8 @@ __all__ = [
     "Transcript",
     "describe_bundle",
     "find_bundle",
+    "import_model",
+    "kv_utils",
     "list_bundles",
     "load",
     "open_audio",

@@ -1,9 +1,11 @@
 """What everlite raises and warns."""
 
+import importlib
 import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Error(Exception):
@@ -32,6 +34,15 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith("everlite."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, ContextWarning, stacklevel=level)
+
+
+def extra(module: str, name: str) -> Any:
+    """Imports a module that only the extra `name` installs."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError):
+        package = module.partition(".")[0]
+        raise Error(f"this needs {package}; in everlite's folder, run: pip install '.[{name}]'") from None
 
 
 def first_line(error: BaseException) -> str:

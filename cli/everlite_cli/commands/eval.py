@@ -76,4 +76,4 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     if picture:
         losses = [scores.losses, scores.reference_losses]
         series = {_label(model, bool(i)): losses[i] for i, model in enumerate(loaded)}
-        plot.save(picture, plot.loss_by_position(scores.positions, series))
+        report.write_file(picture, plot.loss_by_position(scores.positions, series))

@@ -14,6 +14,8 @@ USAGE = "MODEL [--calibrate [TEXT]]"
 def define(values: flags.FlagValues) -> None:
     here: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_string("output", None, "The bundle's folder. Default: in EVERLITE_HOME.", short_name="o", **here)
+    flags.DEFINE_string("format", "bundle", "Or litertlm, for one file that LiteRT-LM runs; -o then names it.", **here)
+    flags.DEFINE_integer("context", None, "The cache's length in a litertlm. Default: 2048.", short_name="c", **here)
     flags.DEFINE_string("weights", "int8", "The type of the weights: float32, int8 or int4.", **here)
     cache = "The type of the cache: float32 or int8. Default: int8, unless the weights are float32."
     flags.DEFINE_string("cache", None, cache, **here)
@@ -31,5 +33,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     if len(text) > bool(values.calibrate):
         raise everlite.Error(f"there is one argument too many, {text[-1]!r}; the output folder goes after -o")
     calibrate = text[0] if text else values.calibrate
-    options = {name: values[name].value for name in ("weights", "cache", "lora", "drafter", "drafter_without")}
+    options = {
+        name: values[name].value
+        for name in ("weights", "cache", "lora", "drafter", "drafter_without", "format", "context")
+    }
     print(everlite_export.export(model, values.output, calibrate=calibrate, **options))

@@ -1,6 +1,6 @@
 """Answers PROMPT, or standard input, or both together; with neither, opens a chat.
 
-MODEL is a bundle, a checkpoint folder or a hub id. The last two are exported on first use.
+MODEL is a bundle, or a .litertlm, .task or .tflite file. A checkpoint folder or a hub id is exported on first use.
 """
 
 import json
@@ -72,7 +72,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     name, *words = arguments
     if len(prompts := [word for word in words if word != "-"]) > 1:
         raise everlite.Error("there is more than one prompt; put a prompt that has spaces in quotes")
-    bundle = models.of_kind("text", name)
+    bundle = models.of_kind("text", name, values.tokenizer)
     raw = values.raw or not everlite.describe_bundle(bundle).chat
     if raw and values.system is not None:
         raise everlite.Error("--system needs a chat template, which --raw and base models do without")
@@ -93,7 +93,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
             if saved:
                 session.save(saved)
 
-    with models.load(str(bundle), values) as model, ExitStack() as stack:
+    with models.load(name, values) as model, ExitStack() as stack:
         options["draft"] = models.draft(values, stack)
         session = model.restore(saved) if saved and saved.exists() and saved.stat().st_size else model.session()
         if session.tokens and raw == bool(session.messages):

@@ -70,7 +70,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         loaded: dict[str, everlite.Model | everlite.SpeechModel] = {}
         draft = models.draft(values, stack)
         for name in dict.fromkeys(arguments):
-            if everlite.describe_bundle(bundle := models.resolve(name)).kind == "speech":
+            if everlite.describe_bundle(bundle := models.resolve(name, values.tokenizer)).kind == "speech":
                 speech = everlite.load(bundle, lookahead=values.lookahead, threads=values.threads)
                 loaded[name] = stack.enter_context(speech)
                 speech.prepare()
@@ -86,5 +86,11 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         print(f"Serving {', '.join(loaded)} at {url}/v1, with a chat page at {url}/", file=sys.stderr, flush=True)
         level = "info" if values.verbose else "warning"
-        config = uvicorn.Config(application, log_level=level, ws_max_size=realtime.MAX_MESSAGE_BYTES, lifespan="off", timeout_graceful_shutdown=2)
+        config = uvicorn.Config(
+            application,
+            log_level=level,
+            ws_max_size=realtime.MAX_MESSAGE_BYTES,
+            lifespan="off",
+            timeout_graceful_shutdown=2,
+        )
         uvicorn.Server(config).run([listener])

@@ -3,7 +3,6 @@
 Files may be WAV, FLAC, OGG, MP3, M4A or WebM. With --mic or --raw, words appear as they are heard, until Ctrl-C.
 """
 
-
 import sys
 from contextlib import suppress
 from pathlib import Path

@@ -25,11 +25,10 @@ from everlite_cli.server.choices import ChatChoice, Choice
 from everlite_cli.server.errors import ApiError
 from everlite_cli.server.guard import Guard
 from everlite_cli.server.metrics import Metrics
+from everlite_cli.server.realtime import Realtime
 from everlite_cli.server.replies import ChatReply, Reply
 from everlite_cli.server.tools import tool_format
 from everlite_cli.server.transcriptions import Places, Transcribing
-from everlite_cli.server.realtime import Realtime
-
 
 Models = Mapping[str, everlite.Model | everlite.SpeechModel]
 
@@ -49,7 +48,9 @@ class _Api:
         if not wanted and len(among) == 1:
             return next(iter(among))
         if wanted in self._all and wanted not in among:
-            raise ApiError(400, f"{wanted} is a {self._card(wanted)['kind']} model, which this route cannot use", "model")
+            raise ApiError(
+                400, f"{wanted} is a {self._card(wanted)['kind']} model, which this route cannot use", "model"
+            )
         if wanted is None or wanted not in among:
             message = f"there is no model {wanted!r:.100}; for this route the server has {', '.join(among) or 'none'}"
             raise ApiError(404, message, "model", "model_not_found")

@@ -67,7 +67,9 @@ class Realtime:
         for name in ("format", "transcription"):
             new = _object(given.get(name), name)
             settings[name] = {key: new.get(key, value) for key, value in settings[name].items()}
-        if settings["format"]["type"] != "audio/pcm" or _object(given.get("transcription"), "transcription").get("prompt"):
+        if settings["format"]["type"] != "audio/pcm" or _object(given.get("transcription"), "transcription").get(
+            "prompt"
+        ):
             raise ApiError(400, "this server takes audio/pcm only, and no prompt", code="unsupported_parameter")
         if "turn_detection" in given:
             pause = _object(given["turn_detection"], "turn_detection").get("silence_duration_ms", 1000)

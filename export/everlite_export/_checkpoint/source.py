@@ -10,6 +10,7 @@ from typing import Any
 
 from everlite import Error
 from everlite._errors import first_line
+from everlite._store import destination, home
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
@@ -35,6 +36,15 @@ class Source:
         if not _HUB_ID.fullmatch(path):
             raise Error(f"{str(source)!r:.200} is neither a folder nor a hub id of the form owner/model")
         return cls(path, None, on_hub=True)
+
+    @property
+    def short_name(self) -> str:
+        return destination.short_name(self.name, [self.folder] if self.folder and not self.on_hub else [])
+
+    def in_home(self, variant: str) -> Path:
+        folder = home.model_folder(f"{self.name if self.on_hub else 'local/' + self.short_name}:{variant}")
+        assert folder
+        return folder
 
     def fetch(self, names: Sequence[str]) -> Path:
         """The folder, with those of the named files that the checkpoint has."""

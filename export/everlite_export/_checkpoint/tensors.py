@@ -89,3 +89,16 @@ class TensorFiles:
         if not np.isfinite(values).all():
             raise Error(f"{name} holds NaN or infinite values; the checkpoint is broken")
         return values
+
+
+class AnyTensors(TensorFiles):
+    """Has whatever a family asks for, so that a network can be described from its config.json alone."""
+
+    def __init__(self) -> None:
+        super().__init__([])
+
+    def claim(self, name: str, shape: tuple[int, ...], integers: bool = False) -> None:
+        self._entries[name] = Path(), shape, "F32"
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
+        return np.ones(self.shape(name), np.float32)[start:stop]

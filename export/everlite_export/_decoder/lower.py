@@ -20,7 +20,7 @@ SIGNATURES = {
 Storage = Mapping[Matrix, Stored]
 
 
-class _Lowering:
+class Lowering:
     def __init__(
         self, graph: Graph, network: n.Network, weights: Callable[..., Stored], step: StepInputs | None
     ) -> None:
@@ -90,16 +90,18 @@ class _Lowering:
         return self.values[node]
 
 
-def lower(network: n.Network, storage: Storage, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
-    @functools.cache  # the signatures must share each weight
-    def weights(*matrices: Matrix) -> Stored:
-        return stack([storage[matrix] for matrix in matrices])
+def shared_weights(storage: Storage) -> Callable[..., Stored]:
+    """Matrices -> one weight, which is the same object each time, since the signatures must share it."""
+    return functools.cache(lambda *matrices: stack([storage[matrix] for matrix in matrices]))
 
+
+def lower(network: n.Network, storage: Storage, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
+    weights = shared_weights(storage)
     contexts = [node.context for node in network.nodes() if isinstance(node, n.AttendContext)]
     graphs = [Graph(name) for name in SIGNATURES]
     for graph, signature in zip(graphs, SIGNATURES.values(), strict=True):
         step = StepInputs(graph, layout, signature)
-        lowering = _Lowering(graph, network, weights, step)
+        lowering = Lowering(graph, network, weights, step)
         graph.output("hidden", lowering.run(network.hidden), resizable=[0])
         step.finish()
         if network.captures:
@@ -111,13 +113,13 @@ def lower(network: n.Network, storage: Storage, layout: CacheLayout, drafter: Dr
             step.finish()
 
     graphs.append(graph := Graph("head"))
-    head = _Lowering(graph, network, weights, None)
+    head = Lowering(graph, network, weights, None)
     head.values[network.hidden] = graph.input("hidden", (1, network.hidden.width), resizable=[0])
     graph.output("logits", head.run(network.logits), resizable=[0])
     if drafter:
         graphs.append(graph := Graph("draft"))
         step = StepInputs(graph, drafter.cache, Signature(sessions=None, rows=drafter.block), DRAFTER)
-        block = _Lowering(graph, network, weights, step)
+        block = Lowering(graph, network, weights, step)
         for name, node in network.draft.items():
             graph.output(name, block.run(node), resizable=[0])
     return graphs

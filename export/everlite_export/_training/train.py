@@ -15,10 +15,10 @@ from safetensors.numpy import load_file, save
 import everlite
 from everlite import Error, _checks
 from everlite._errors import file_errors
-from everlite._store import files, records
+from everlite._store import destination, files, records
 from everlite._store.bundle import PathLike
 from everlite._store.manifest import MANIFEST, MAX_BLOCK
-from everlite_export import _destination, _pipeline
+from everlite_export import _pipeline
 from everlite_export._calibration import evaluate
 from everlite_export._checkpoint.source import Source
 from everlite_export._decoder.nodes import Linear, Network, ordered
@@ -80,7 +80,7 @@ class _Run:
             return spent
         start, bundle = time.monotonic() - spent, self.work / "bundle"
         if not (bundle / MANIFEST).exists():
-            with _destination.publishing(bundle, ours=True) as new:
+            with destination.publishing(bundle, ours=True) as new:
                 _pipeline.write_bundle(described.source, options, new)
         with everlite.load(bundle, max_sessions=WAVE) as model, progress("Answering", round(budget), " seconds") as bar:
             for first in range(len(waves) * WAVE, len(prompts), WAVE):
@@ -134,7 +134,7 @@ def train(
     work = output / _WORK
     if output.exists() and not (output.is_dir() and (work.is_dir() or not any(output.iterdir()))):
         raise Error(f"{output} holds something else; choose a new or empty folder")
-    require_tensorflow("training a drafter")
+    require_tensorflow()
     from everlite_export._training import network
     from everlite_export._training.fit import Fit
 
@@ -143,7 +143,7 @@ def train(
     assert embedding and head
     captures = _captures(len(model.layer_outputs()))
     shape = network.Shape(model.hidden.width, len(captures), **sizes)
-    plan = {"model": _destination.short_name(described.source), "prompts": [files.sha256(Path(f)) for f in prompts]}
+    plan = {"model": described.source.short_name, "prompts": [files.sha256(Path(f)) for f in prompts]}
     with file_errors(f"write {output}"):
         run = _Run(work, plan | sizes, seconds)
         spent = run.answer(described, Options("int8", "int8", captures=captures), texts)

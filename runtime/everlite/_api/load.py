@@ -1,15 +1,19 @@
 """Opens a model of any kind."""
 
+import dataclasses
+import os
+from collections.abc import Sequence
 from typing import overload
 
 from everlite import _checks
 from everlite._api.model import Model
 from everlite._engine.eviction import Rule
 from everlite._errors import Error
+from everlite._foreign import importing
 from everlite._native import machine
 from everlite._speech.model import SpeechModel
 from everlite._store.bundle import Bundle, PathLike, open_bundle
-from everlite._store.manifest import SpeechManifest
+from everlite._store.manifest import Rotary, SpeechManifest
 
 _MAX_THREADS, _MAX_SESSIONS = 256, 256
 
@@ -28,6 +32,8 @@ def load(
     memory: int | None = ...,
     max_sessions: int = ...,
     queue: int = ...,
+    tokenizer: PathLike | None = ...,
+    rotary: Rotary | Sequence[Rotary | None] | None = ...,
 ) -> Model: ...
 def load(
     path: PathLike,
@@ -41,8 +47,10 @@ def load(
     max_sessions: int = 16,
     queue: int = 64,
     lookahead: int | None = None,
+    tokenizer: PathLike | None = None,
+    rotary: Rotary | Sequence[Rotary | None] | None = None,
 ) -> Model | SpeechModel:
-    """Loads a bundle, given its folder or its name in `list_bundles`.
+    """Loads a bundle, given its folder or its name in `list_bundles`, or another exporter's file.
 
     A session that holds `context` tokens makes room by dropping the `drop` oldest after the first `keep`. With
     `on_full="error"` it raises ContextFullError instead.
@@ -51,15 +59,28 @@ def load(
     eighth of the machine's). Up to `queue` more wait, and any further raise QueueFullError.
 
     A speech model takes `threads`, and `lookahead`: the frames of 80 ms in a chunk, less one.
+
+    A `.litertlm`, `.task` or `.tflite` file may take a `tokenizer`, as for `import_model`, and its `rotary` settings.
+    Without those settings, each eviction reads the kept tokens again, and so drops half the context by default.
     """
     threads = machine.default_threads() if threads is None else _checks.integer("threads", threads, 1, _MAX_THREADS)
-    bundle = open_bundle(path)
+    is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)  # noqa: PTH113 (pathlib's can raise)
+    if tokenizer is not None and not is_file:
+        raise Error("a bundle has its own tokenizer; only a .litertlm, .task or .tflite file takes one")
+    bundle = open_bundle(importing.import_model(path, tokenizer) if is_file else path)
     folder, manifest = bundle.folder, bundle.manifest
     if isinstance(manifest, SpeechManifest):
         return SpeechModel(Bundle(folder, manifest), lookahead, threads)
     if lookahead is not None:
         raise Error(f"{manifest.source} is a text model, so it has no look-ahead and cannot transcribe")
     rule = Rule.checked(manifest.max_context, context, keep, drop, on_full)
+    if static := manifest.static:
+        static = dataclasses.replace(static, rotary=importing.per_layer(rotary, len(static.keys)) or static.rotary)
+        manifest = dataclasses.replace(manifest, static=static)
+        if drop is None and not static.rotary:
+            rule = dataclasses.replace(rule, drop=max(1, (rule.context - keep) // 2))
+    elif rotary is not None:
+        raise Error(f"{manifest.source} has its own rotary settings; only another exporter's model takes them")
     memory = (machine.total_memory() or 8 << 30) // 8 if memory is None else _checks.integer("memory", memory, 1)
     limits = _checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS), _checks.integer("queue", queue, 1)
     bundle.check()

@@ -25,13 +25,14 @@ from everlite._engine.memory import Memory
 from everlite._engine.policy import Policy
 from everlite._engine.scheduler import Scheduler
 from everlite._errors import Error
+from everlite._foreign.executor import StaticExecutor
 from everlite._native import weight_cache
 from everlite._store.bundle import Bundle, PathLike
 from everlite._store.manifest import GRAPH, Manifest
 from everlite._text.constraint import Schemas
+from everlite._text.opening import open_tokenizer
 from everlite._text.stream import Detokenizer
 from everlite._text.template import Message
-from everlite._text.tokenizer import open_tokenizer
 
 _ATTENTION_COST = 4  # a byte of cache takes about as long to read as this many bytes of weights
 
@@ -50,11 +51,14 @@ class Model:
         self._rule = rule
         self.path, self.threads, self.max_sessions = bundle.folder, threads, max_sessions
         self.context, self.keep, self.drop = rule.context, rule.keep, rule.drop
-        self.tokenizer = tokenizer = open_tokenizer(bundle, manifest.vocabulary, manifest.special_tokens)
+        self.tokenizer = tokenizer = open_tokenizer(bundle)
         compiled = weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads)
         token_bytes = sum(bank.slot_bytes for bank in manifest.banks)
         policy = Policy(most_padding=manifest.files[GRAPH].size // (_ATTENTION_COST * token_bytes))
-        self._scheduler = Scheduler(Executor(compiled, manifest, rule), Memory(memory), policy, max_sessions, queue)
+        executor = (
+            StaticExecutor(compiled, bundle, rule, threads) if manifest.static else Executor(compiled, manifest, rule)
+        )
+        self._scheduler = Scheduler(executor, Memory(memory), policy, max_sessions, queue)
         is_blank = functools.cache(lambda token: tokenizer.decode([token], skip_special_tokens=False).isspace())
         self._turns = Turns(frozenset(manifest.stop_tokens), is_blank)
         self._schemas = Schemas(tokenizer._source, manifest.vocabulary, manifest.stop_tokens)
@@ -66,6 +70,10 @@ class Model:
         self._as_draft: weakref.WeakKeyDictionary[Model, Choice] = weakref.WeakKeyDictionary()  # for other models
 
     def _draft_choice(self, draft: object) -> Choice:
+        if self._manifest.static and draft in ("auto", "off"):
+            return self._drafts["off"]
+        if self._manifest.static or (isinstance(draft, Model) and draft._manifest.static):
+            raise Error("a graph with static shapes gives logits for one token at a time, so drafting is not for it")
         if isinstance(draft, Model):
             if not draft._scheduler.executor.model.close.alive:
                 raise Error("the draft model is closed; load it again")

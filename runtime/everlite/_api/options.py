@@ -9,20 +9,12 @@ from everlite import _checks
 from everlite._drafting.planner import Choice
 from everlite._errors import Error
 from everlite._text.constraint import Constraint
-from everlite._text.sampling import Sampling
+from everlite._text.sampling import RANGES, Sampling
 
 if TYPE_CHECKING:
     from everlite._api.model import Model
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH, MAX_LOGPROBS, MAX_PRIORITY = 64, 1000, 100, 3
-RANGES = {
-    "temperature": (0, 1000),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.001, 1000),
-    "presence_penalty": (-1000, 1000),
-    "frequency_penalty": (-1000, 1000),
-}
 
 
 class Options(TypedDict, total=False):
@@ -75,11 +67,12 @@ def settings(model: "Model", max_tokens: int | None, options: Options) -> Settin
         seed=_checks.integer("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64 if "seed" in given else None,
         **numbers,
     )
+    static = None if given.get("ignore_stop_tokens") else manifest.static
     most = min(MAX_LOGPROBS, manifest.vocabulary)
     return Settings(
         max_tokens=None if max_tokens is None else _checks.integer("max_tokens", max_tokens, 0),
         sampling=sampling,
-        stop_strings=_stop_strings(given.get("stop", [])),
+        stop_strings=_stop_strings(given.get("stop", [])) + (static.stop_strings or [] if static else []),
         stop_tokens=frozenset(() if given.get("ignore_stop_tokens") else manifest.stop_tokens),
         logprobs=_checks.integer("logprobs", given["logprobs"], 0, most) if "logprobs" in given else None,
         template_variables=variables,

@@ -50,7 +50,8 @@ class Block:
     """All the cache inputs of one step. Each session in it owns one lane: one index on the leading axis."""
 
     def __init__(self, layouts: list[BankLayout], lanes: int, slots: tuple[int, ...]) -> None:
-        self.lanes, self.slots = lanes, slots
+        self.lanes = lanes
+        self.slots: tuple[int, ...] = slots
         self.banks = [Bank(layout, lanes, n) for layout, n in zip(layouts, slots, strict=True)]
         self.nbytes = lanes * sum(layout.slot_bytes * n for layout, n in zip(layouts, slots, strict=True))
 

@@ -130,17 +130,12 @@ class Cache:
 
     def commit(self, step: Step, rows: Sequence[Array]) -> None:
         """rows: per bank, float32 [keys then values, heads, rows, head size]."""
-        before = self.progress
-        start, stop = before.length, before.length + rows[0].shape[2]
-        evicts = step.dropped != before.dropped
-        # Slots are overwritten under this state, in which they already count as free.
-        evictions, evicted_at = (before.evictions + 1, start) if evicts else (before.evictions, before.evicted_at)
-        writing = Progress(start, step.dropped, evictions, evicted_at, max(before.written, stop))
-        if self.bookmark is not None and self.snapshot is None and not self._can_return(writing, self.bookmark):
-            self.snapshot = self.fork(self.bookmark)
-        slots = self.capacities(stop)
-        if not self.block or any(needed > held for needed, held in zip(slots, self.block.slots, strict=True)):
-            self.move_to(Block(self.layouts, 1, slots), 0)
+        start, stop = self.progress.length, self.progress.length + rows[0].shape[2]
+        writing = self._prepare_to_write(step.dropped, stop)
+        if not self.block or any(
+            needed > held for needed, held in zip(self.capacities(stop), self.block.slots, strict=True)
+        ):
+            self.move_to(self._new_block(stop), 0)
         assert self.block
         self.progress = writing
         for ring, bank, kept, new in zip(self.rings, self.block.banks, self.kept_keys, rows, strict=True):
@@ -148,7 +143,22 @@ class Cache:
                 kept[:, :, start:stop] = new[: len(kept), :, : ring.keep - start]
             for first, slot, count in ring.runs(start, stop):
                 bank.write(self.lane, slot, new[:, :, first - start : first - start + count])
-        self.progress = Progress(stop, step.dropped, evictions, evicted_at, writing.written)
+        self.progress = Progress(stop, writing.dropped, writing.evictions, writing.evicted_at, writing.written)
+
+    def _prepare_to_write(self, dropped: int, stop: int) -> Progress:
+        """The state under which slots are overwritten, as they already count as free. Takes a snapshot if one is due."""
+        before = self.progress
+        evicts = dropped != before.dropped
+        evictions, evicted_at = (
+            (before.evictions + 1, before.length) if evicts else (before.evictions, before.evicted_at)
+        )
+        writing = Progress(before.length, dropped, evictions, evicted_at, max(before.written, stop))
+        if self.bookmark is not None and self.snapshot is None and not self._can_return(writing, self.bookmark):
+            self.snapshot = self.fork(self.bookmark)
+        return writing
+
+    def _new_block(self, length: int) -> Block:
+        return Block(self.layouts, 1, self.capacities(length))
 
     def _can_return(self, progress: Progress, length: int) -> bool:
         """Whether the slots still hold all that a cold run would hold after `length` tokens."""
@@ -206,13 +216,13 @@ class Cache:
         twin.snapshot = twin.bookmark = None
         twin.unread_from(read)
         if twin.block:
-            twin.move_to(Block(self.layouts, 1, self.capacities(twin.progress.length)), 0)
+            twin.move_to(self._new_block(twin.progress.length), 0)
         return twin
 
     def leave_batch(self) -> None:
         """An idle session must not keep a whole batch's buffers alive."""
         if self.block and self.block.lanes > 1:
-            self.move_to(Block(self.layouts, 1, self.capacities(self.progress.length)), 0)
+            self.move_to(self._new_block(self.progress.length), 0)
 
     def arrays(self) -> dict[str, Array]:
         """Views of all that it has read, by name. With the rule and `progress`, they are its whole state."""
@@ -230,7 +240,7 @@ class Cache:
         self.unread_all()
         if not progress.length:
             return
-        self.block, self.progress = Block(self.layouts, 1, self.capacities(progress.length)), progress
+        self.block, self.progress = self._new_block(progress.length), progress
         self.kept_shift = None
         for name, target in self.arrays().items():
             if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (target.shape, target.dtype):

@@ -1,6 +1,5 @@
 """Reads audio files a block at a time, as mono samples at 16 kHz."""
 
-import importlib
 import os
 import shutil
 import tempfile
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlite import _checks
-from everlite._errors import Error, file_errors, first_line
+from everlite._errors import Error, extra, file_errors, first_line
 from everlite._native.litert import Array, stderr_to_log
 from everlite._store.bundle import PathLike
 from everlite._store.manifest import RATE
@@ -23,13 +22,6 @@ _LOWEST_RATE, _HIGHEST_RATE, _BLOCK_VALUES = 1000, 768_000, 1 << 16
 # FFmpeg also knows playlists, which would open other files and addresses.
 _CONTAINERS = {"format_whitelist": "mov,matroska,aac,ogg,mp3,wav,flac", "protocol_whitelist": "none"}
 _UNKNOWN_SIZE = 0x7F000000  # a program that writes WAV to a pipe puts 0, or more than this
-
-
-def _extra(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except (ImportError, OSError):
-        raise Error(f"this audio needs {name}; in everlite's folder, run: pip install '.[speech]'") from None
 
 
 def checked_samples(samples: object) -> Array:
@@ -53,7 +45,7 @@ def checked_samples(samples: object) -> Array:
 class Resampler:
     def __init__(self, rate: int) -> None:
         rate = _checks.integer("the audio's rate", rate, _LOWEST_RATE, _HIGHEST_RATE)
-        self._stream = None if rate == RATE else _extra("soxr").ResampleStream(rate, RATE, 1)
+        self._stream = None if rate == RATE else extra("soxr", "speech").ResampleStream(rate, RATE, 1)
 
     def __call__(self, samples: Array, last: bool = False) -> Array:
         return self._stream.resample_chunk(np.ascontiguousarray(samples), last) if self._stream else samples
@@ -89,7 +81,7 @@ class Audio:
         declared = int.from_bytes(head[at - 4 : at], "little") if at > 12 else None
         if declared and size - at < declared < _UNKNOWN_SIZE:
             raise Error(f"{self._name} is truncated: it has {size:,} bytes of {at + declared:,}")
-        soundfile = _extra("soundfile")
+        soundfile = extra("soundfile", "speech")
         try:
             with stderr_to_log():
                 sound = self._stack.enter_context(soundfile.SoundFile(file))
@@ -105,7 +97,7 @@ class Audio:
         return _from_soundfile(sound)
 
     def _from_av(self, file: Any) -> Iterator[tuple[int, Array]]:
-        av = _extra("av")
+        av = extra("av", "speech")
         file.seek(0)
         try:
             container = self._stack.enter_context(

@@ -18,7 +18,7 @@ from everlite._speech.stream import Speakers, SpeechStream
 from everlite._speech.transcript import Transcript
 from everlite._store.bundle import Bundle, PathLike
 from everlite._store.manifest import RATE, SpeechManifest
-from everlite._text.tokenizer import open_tokenizer
+from everlite._text.opening import open_tokenizer
 
 
 class SpeechModel:
@@ -33,7 +33,7 @@ class SpeechModel:
             raise Error(f"this model was not trained for look-ahead {lookahead}; choose from {trained}")
         self._scheduler = SpeechScheduler(bundle, self.lookahead + 1, threads)
         self._scheduler.graphs()
-        self.tokenizer = open_tokenizer(bundle, manifest.vocabulary)
+        self.tokenizer = open_tokenizer(bundle)
         self._anchor = next(([i] for i in range(manifest.vocabulary) if self.tokenizer._decode([i]).isalnum()), [])
 
     def _prompt(self, language: str | None) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from everlite._errors import Error, file_errors
+from everlite._errors import Error, NewerFormatError, file_errors
 from everlite._store import files, home, manifest
 from everlite._store.manifest import GRAPH, MANIFEST, TEMPLATE, Contents, Manifest, SpeechManifest
 
@@ -74,6 +74,17 @@ def open_bundle(model: PathLike) -> Bundle[Manifest | SpeechManifest]:
     if not (folder := find_bundle(model)):
         raise Error(f"{model} is not an exported model (no {MANIFEST}); see `everlite list` and `everlite export`")
     return Bundle(folder, manifest.read(folder))
+
+
+def is_whole(folder: Path) -> bool:
+    """False if it is missing or damaged, and so may be written again."""
+    try:
+        open_bundle(folder).check()
+    except NewerFormatError:
+        raise
+    except Error:
+        return False
+    return True
 
 
 @dataclass(frozen=True)

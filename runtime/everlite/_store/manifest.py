@@ -2,17 +2,21 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from everlite import _checks
 from everlite._errors import Error, NewerFormatError
-from everlite._store import records
+from everlite._store import files, records
 
 FORMAT_VERSION = 1
 MANIFEST, GRAPH, TOKENIZER, TEMPLATE = "manifest.json", "model.tflite", "tokenizer.json", "chat_template.jinja"
+EMBEDDER, PIECES = "embedder.tflite", "tokenizer.model"
 DRAFT_TOKENS, PREDECESSORS, SUCCESSORS = "draft_tokens.npy", "predecessors.npy", "successors.npy"
 DRAFTER = "draft_"  # begins the names of a drafter's inputs and outputs
+PORT_TYPES = {"float32": 4, "int32": 4, "float16": 2, "int16": 2, "int8": 1, "bool": 1}  # -> bytes
 MAX_BLOCK = 64
 RATE, HOP, SUBSAMPLING = 16_000, 160, 8  # samples in a second, and in a mel frame; mel frames in an encoder frame
 FRAME_SECONDS = HOP * SUBSAMPLING / RATE
@@ -34,6 +38,10 @@ class File:
         _require(len(self.sha256) == 64 and not self.sha256.strip("0123456789abcdef"), "a hash is malformed")
 
 
+def listed(folder: Path) -> dict[str, File]:
+    return {path.name: File(path.stat().st_size, files.sha256(path)) for path in sorted(folder.iterdir())}
+
+
 @dataclass(frozen=True)
 class Rotary:
     """Channels i and i + len(frequencies) of a head turn together, by position * frequencies[i] radians."""
@@ -46,6 +54,12 @@ class Rotary:
     def __post_init__(self) -> None:
         long = self.frequencies if self.long_after is None else self.long_frequencies or []
         _require(0 < len(self.frequencies) == len(long), "the rotary frequencies are incomplete")
+
+    @classmethod
+    def from_base(cls, base: float, channels: int) -> "Rotary":
+        """Plain RoPE: `base` is a config's rope_theta, and `channels` the head size, or the part of it that turns."""
+        base, channels = _checks.number("base", base, 1, 1e30), _checks.integer("channels", channels, 2, 4096)
+        return cls([base ** (-2 * index / channels) for index in range(channels // 2)])
 
 
 @dataclass(frozen=True)
@@ -122,6 +136,72 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Port:
+    """An input or an output of a static graph."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class StaticSignature:
+    inputs: dict[str, Port]  # by role: tokens or embeddings, positions, and perhaps mask
+    outputs: list[Port]  # other than the caches
+
+    @property
+    def rows(self) -> int:
+        return self.inputs["positions"].size
+
+
+@dataclass(frozen=True)
+class StaticGraph:
+    """A graph in LiteRT-LM's contract: it has a fixed number of slots, and writes its own cache."""
+
+    signatures: dict[str, StaticSignature]
+    keys: list[Port]  # by layer
+    values: list[Port]
+    key_axis: int  # of the tokens
+    value_axis: int
+    embedder: dict[str, list[Port]] | None  # its signature's name -> its input and its output
+    rotary: list[Rotary | None] | None = None  # by layer, if known
+    start_token: int | None = None
+    stop_strings: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        ports = [
+            *self.keys,
+            *self.values,
+            *(p for s in self.signatures.values() for p in (*s.inputs.values(), *s.outputs)),
+        ]
+        sane = (0 < len(p.shape) < 8 and min(p.shape) > 0 and p.size < 1 << 32 and p.dtype in PORT_TYPES for p in ports)
+        _require(all(sane) and all(len(port.shape) == 4 for port in self.keys + self.values), "a tensor is misshapen")
+        _require(bool(self.keys) and {self.key_axis, self.value_axis} <= {1, 2, 3}, "the cache has no layout")
+        complete = all("positions" in signature.inputs for signature in self.signatures.values())
+        _require(complete and "decode" in self.signatures, "a signature is incomplete")
+
+    @property
+    def length(self) -> int:
+        return self.keys[0].shape[self.key_axis]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(port.size * PORT_TYPES[port.dtype] for port in self.keys + self.values)
+
+    @property
+    def prefills(self) -> list[int]:
+        return sorted(signature.rows for signature in self.signatures.values() if signature.rows > 1)
+
+    @property
+    def logits(self) -> Port:
+        return next(port for port in self.signatures["decode"].outputs if port.name == "logits")
+
+
+@dataclass(frozen=True)
 class SamplingDefaults:
     temperature: float = 0.0
     top_k: int = 0
@@ -142,7 +222,10 @@ class Contents:
     files: dict[str, File]
 
     def __post_init__(self) -> None:
-        _require({GRAPH, TOKENIZER} <= self.files.keys(), f"it must list {GRAPH} and {TOKENIZER}")
+        _require(
+            GRAPH in self.files and bool({TOKENIZER, PIECES} & self.files.keys()),
+            f"it must list {GRAPH} and {TOKENIZER}",
+        )
         for name in self.files:
             _require(name[:1].isalnum() and not set(name) & set("/\\:\0"), f"{name!r} points outside the bundle")
 
@@ -163,6 +246,7 @@ class Manifest(Contents):
     sampling: SamplingDefaults
     captures: list[int] | None = None  # the layers whose outputs each step returns
     drafter: Drafter | None = None
+    static: StaticGraph | None = None  # in place of `signatures`, for another exporter's graph
 
     def __post_init__(self) -> None:
         super().__post_init__()

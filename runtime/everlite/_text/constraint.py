@@ -8,20 +8,12 @@ from typing import Any
 import numpy as np
 
 from everlite import _checks
-from everlite._errors import Error, first_line
+from everlite._errors import Error, extra, first_line
 from everlite._native.litert import Array
 
 MAX_SCHEMA_DEPTH, MAX_SCHEMA_BYTES = 32, 1 << 17
 # One fixed layout: given free white space, a small model pads for ever.
 _LAYOUT = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": "}
-
-
-def _llguidance() -> Any:
-    try:
-        import llguidance
-    except ImportError:
-        raise Error("JSON schemas need llguidance; in everlite's folder, run: pip install '.[serve]'") from None
-    return llguidance
 
 
 class Constraint:
@@ -57,8 +49,10 @@ class Schemas:
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
+        if not self._arguments[0]:
+            raise Error("JSON schemas need a tokenizer.json, and this model has a SentencePiece tokenizer")
         try:
-            return _llguidance().LLTokenizer(*self._arguments)
+            return extra("llguidance", "serve").LLTokenizer(*self._arguments)
         except ValueError as error:
             raise Error(f"llguidance cannot use this model's tokenizer: {first_line(error)}") from None
 
@@ -66,7 +60,7 @@ class Schemas:
         if not isinstance(schema, Mapping):
             raise Error(f"json_schema must be a JSON object, not {type(schema).__name__}")
         _checks.nesting("the JSON schema", schema, MAX_SCHEMA_DEPTH)
-        matcher = _llguidance().LLMatcher
+        matcher = extra("llguidance", "serve").LLMatcher
         try:
             if len(text := json.dumps(schema, allow_nan=False)) > MAX_SCHEMA_BYTES:
                 raise Error(f"the JSON schema is over the limit of {MAX_SCHEMA_BYTES >> 10} KB")

@@ -10,6 +10,14 @@ from everlite._errors import Error
 from everlite._native.litert import Array
 from everlite._store.manifest import SamplingDefaults
 
+RANGES = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1000),
+    "presence_penalty": (-1000, 1000),
+    "frequency_penalty": (-1000, 1000),
+}
 _BLOCK = 256
 
 

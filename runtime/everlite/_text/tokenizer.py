@@ -9,9 +9,7 @@ from typing import Any
 import tokenizers
 
 from everlite import _checks
-from everlite._errors import Error, file_errors, first_line
-from everlite._store.bundle import Bundle
-from everlite._store.manifest import TEMPLATE, TOKENIZER
+from everlite._errors import Error, first_line
 from everlite._text.template import ChatTemplate, Message, checked_messages
 
 # Unicode sets this character aside for a program's own use. It marks where a message quoted a special token.
@@ -30,8 +28,16 @@ def _map_text(value: Any, change: Any) -> Any:
 class Tokenizer:
     """A model's tokenizer and chat template. Get it from `Model.tokenizer`."""
 
-    def __init__(self, source: str, template: str | None, special_tokens: Mapping[str, str], vocabulary: int) -> None:
-        self._source, self._vocabulary = source, vocabulary
+    def __init__(
+        self,
+        source: str,
+        template: str | None,
+        special_tokens: Mapping[str, str],
+        vocabulary: int,
+        start: int | None = None,
+    ) -> None:
+        """Every prompt begins with `start`, if there is one, whatever the tokenizer and the template do."""
+        self._source, self._vocabulary, self._start = source, vocabulary, start
         self._template = ChatTemplate(template, special_tokens)
         self._bos = special_tokens.get("bos_token")
         self._backend = self._load()
@@ -55,7 +61,10 @@ class Tokenizer:
         ids = list(self._backend.encode(_checked(text), add_special_tokens=add_special_tokens).ids)
         if add_special_tokens and self._bos and text.startswith(self._bos):
             return ids[1:] if ids[:2] == ids[:1] * 2 and not text.startswith(self._bos * 2) else ids
-        return ids
+        return self._started(ids) if add_special_tokens else ids
+
+    def _started(self, ids: list[int]) -> list[int]:
+        return ids if self._start is None or ids[:1] == [self._start] else [self._start, *ids]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._decode(_checks.token_ids(ids, self._vocabulary), skip_special_tokens)
@@ -67,6 +76,8 @@ class Tokenizer:
         """Whether each id means the same in both. Either may have added more at the end."""
         if self._source == other._source:
             return True
+        if not other._source:
+            return False
         a, b = (json.loads(tokenizer._source) for tokenizer in (self, other))
         added = ([token["content"] for token in side.get("added_tokens") or []] for side in (a, b))
         return a["model"].get("vocab") == b["model"].get("vocab") and all(x == y for x, y in zip(*added, strict=False))
@@ -80,7 +91,7 @@ class Tokenizer:
         _checks.nesting("the chat", inputs, _MAX_DEPTH)
         text = self._template.render(*_map_text(inputs, self._quote))
         if _QUOTE not in text:
-            return self.encode(text, add_special_tokens=False)
+            return self._started(self.encode(text, add_special_tokens=False))
         ids: list[int] = []
         parts = self._special_pattern.split(text)  # text, token, text, ..., text
         for before, part, after in zip(["", *parts[1::2]], parts[::2], [*parts[1::2], ""], strict=True):
@@ -90,7 +101,7 @@ class Tokenizer:
                 part = part.rstrip()
             ids += self._encode_plain(part.replace(_QUOTE + "0", "").replace(_QUOTE + "1", _QUOTE))
             ids += [self._specials[after][0]] if after else []
-        return ids
+        return self._started(ids)
 
     def _quote(self, text: str) -> str:
         text = text.replace(_QUOTE, _QUOTE + "1")
@@ -118,15 +129,6 @@ class Tokenizer:
         if hasattr(self._backend, "encode_special_tokens"):
             return list(self._plain_backend.encode(_checked(text), add_special_tokens=False).ids)
         return list(self._backend.encode(_checked(text), add_special_tokens=False, encode_special_tokens=True).ids)
-
-
-def open_tokenizer(bundle: Bundle[Any], vocabulary: int, special_tokens: Mapping[str, str] | None = None) -> Tokenizer:
-    with file_errors(f"read {bundle.folder}"):
-        source, template = (
-            (bundle.folder / name).read_text("utf-8-sig", "replace") if name in bundle.manifest.files else None
-            for name in (TOKENIZER, TEMPLATE)
-        )
-    return Tokenizer(source or "", template, special_tokens or {}, vocabulary)
 
 
 def _checked(text: object) -> str:

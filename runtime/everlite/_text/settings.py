@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everlite import Error, Tokenizer, _checks
-from everlite._api.options import RANGES
-from everlite._errors import file_errors
+from everlite import _checks
+from everlite._errors import Error, file_errors
 from everlite._store.manifest import TEMPLATE, TOKENIZER, SamplingDefaults
 from everlite._store.records import read_json
-from everlite_export._checkpoint.config import Config
+from everlite._text.sampling import RANGES
+from everlite._text.tokenizer import Tokenizer
 
 FILES = [TOKENIZER, TEMPLATE, "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"]
 
@@ -49,13 +49,15 @@ def _sampling(generation: dict[str, Any]) -> SamplingDefaults:
     return SamplingDefaults(**values)
 
 
-def read_text_settings(folder: Path, config: Config, vocabulary: int) -> TextSettings:
-    if not (folder / TOKENIZER).is_file():
+def read_text_settings(file: Path, vocabulary: int) -> TextSettings:
+    """`file` is a tokenizer.json, with the checkpoint's other files beside it."""
+    folder, config = file.parent, _optional(file.with_name("config.json"))
+    if not file.is_file():
         raise Error(f"the checkpoint has no {TOKENIZER}; save its tokenizer with transformers, which writes one")
     settings = _optional(folder / "special_tokens_map.json") | _optional(folder / "tokenizer_config.json")
-    generation = _optional(folder / "generation_config.json") or config.values
+    generation = _optional(folder / "generation_config.json") or config
     with file_errors(f"read {folder}"):
-        source, template = (folder / TOKENIZER).read_bytes(), _template(folder, settings)
+        source, template = file.read_bytes(), _template(folder, settings)
     named = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")}
     special_tokens = {name: text for name, text in sorted(named.items()) if isinstance(text, str)}
     tokenizer = Tokenizer(source.decode("utf-8-sig", "replace"), None, special_tokens, vocabulary)

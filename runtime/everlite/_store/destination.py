@@ -4,13 +4,12 @@ import errno
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from everlite import Error
-from everlite._store import files, home, manifest
-from everlite_export._checkpoint.source import Source
+from everlite._errors import Error
+from everlite._store import files, manifest
 
 _DEBRIS = {".DS_Store", "Thumbs.db", "desktop.ini"}  # left by file managers
 
@@ -24,17 +23,10 @@ def fingerprint(path: Path) -> str:
     return hashlib.sha256(os.fsencode(path.resolve()) + repr(stamps).encode()).hexdigest()[:8]
 
 
-def short_name(source: Source) -> str:
-    """A name that is safe in a path, and that differs between sources and between versions of a folder."""
-    local = source.folder and not source.on_hub and fingerprint(source.folder)
-    stamp = local or hashlib.sha256(source.name.encode()).hexdigest()[:8]
-    return f"{re.sub(r'[^A-Za-z0-9.-]+', '-', source.name).strip('.-')[:48] or 'model'}-{stamp}"
-
-
-def in_home(source: Source, variant: str) -> Path:
-    folder = home.model_folder(f"{source.name if source.on_hub else 'local/' + short_name(source)}:{variant}")
-    assert folder
-    return folder
+def short_name(name: str, paths: Sequence[Path]) -> str:
+    """A name that is safe in a path, and that differs between names and between versions of the files."""
+    stamp = hashlib.sha256(os.fsencode(name + "".join(map(fingerprint, paths)))).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9.-]+', '-', name)[:48].strip('.-') or 'model'}-{stamp}"
 
 
 def _require_free(folder: Path) -> None:
