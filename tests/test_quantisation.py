@@ -42,7 +42,9 @@ def test_the_change_of_basis_tames_outlier_channels(tmp_path, monkeypatch):
     assert kl(exact, changed) < kl(exact, logits(export(checkpoint, tmp_path / "plain"))) / 5
 
 
-def test_int4_calibrates_by_default_and_gains_by_it(tmp_path):
+def test_int4_calibrates_by_default_and_gains_by_it(tmp_path, monkeypatch):
+    monkeypatch.undo()  # all of the usual text: with little of it, the gain is down to chance
+
     def like_a_trained_model(weights):
         """A few directions carry most of the signal, and attention is not so sharp that any error flips it."""
         turn = np.linalg.qr(np.random.default_rng(0).normal(size=(64, 64)))[0]

@@ -75,6 +75,7 @@ def transducer_loss(logits, tokens, ends):
 
 def main(archive):
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)
     random, clips = np.random.default_rng(0), mel_powers(digits.clips(archive, "train"))
     sizes = {"vocab_size": BLANK + 1, "blank_token_id": BLANK, "decoder_hidden_size": 48, "num_decoder_layers": 1}
     model = transformers.NemotronAsrStreamingForRNNT(

@@ -85,8 +85,7 @@ def write_litertlm(source: Source, options: Options, context: int | None, file: 
 def read_rotary(source: Source) -> list[manifest.Rotary | None]:
     config = read_config(source)
     network = FAMILIES[config.choice("model_type", FAMILIES)](Decoder(AnyTensors), config)
-    layout = cache_layout(ordered(network.hidden), "float32")
-    return [None if layer.rotary is None else layout.rotaries[layer.rotary] for layer in layout.layers]
+    return cache_layout(ordered(network.hidden), "float32").by_layer
 
 
 def _storage(described: Described, options: Options, scratch: Path) -> Storage:

@@ -47,7 +47,7 @@ class _Api:
     def _name(self, wanted: str | None, among: Collection[str]) -> str:
         if not wanted and len(among) == 1:
             return next(iter(among))
-        if wanted in self._all and wanted not in among:
+        if wanted and wanted in self._all and wanted not in among:
             raise ApiError(
                 400, f"{wanted} is a {self._card(wanted)['kind']} model, which this route cannot use", "model"
             )

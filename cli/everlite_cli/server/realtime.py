@@ -121,7 +121,7 @@ class Realtime:
         await self._send("input_audio_buffer.cleared")
 
     async def _handle(self, text: str | None) -> None:
-        handlers = {"session.update": self._update, "input_audio_buffer.append": self._append}
+        handlers: dict[str, Any] = {"session.update": self._update, "input_audio_buffer.append": self._append}
         handlers |= {"input_audio_buffer.commit": self._commit, "input_audio_buffer.clear": self._discard}
         event: Json = {}
         try:

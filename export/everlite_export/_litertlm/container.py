@@ -13,6 +13,7 @@ from everlite._text.settings import TextSettings
 from everlite_export._litertlm.graphs import PREFILLS
 
 _TOP_P, _DEFAULT_TOP_K = 2, 40
+_MOST_HEADER = 15_000  # the builder lets a header of over 16 KB run into the first section
 # LiteRT-LM hands a template each content as a list of parts, and a checkpoint's template expects text.
 _AS_TEXT = (
     "{%- set _text = namespace(messages=[]) -%}{%- for m in messages -%}"
@@ -56,11 +57,9 @@ def pack(folder: Path, settings: TextSettings, layout: CacheLayout, length: int,
         given.type, given.k, given.p = _TOP_P, sampling.top_k or _DEFAULT_TOP_K, sampling.top_p
         given.temperature = sampling.temperature
     (folder / "metadata.pb").write_bytes(metadata.SerializeToString())
-    rotary = [
-        None if layer.rotary is None else dataclasses.asdict(layout.rotaries[layer.rotary]) for layer in layout.layers
-    ]
-    file = builder.LitertLmFileBuilder()
-    file.add_system_metadata(builder.Metadata(ROTARY_KEY, json.dumps(rotary), builder.DType.STRING))
+    file, rotary = builder.LitertLmFileBuilder(), json.dumps(dataclasses.asdict(layout), separators=",:")
+    if len(rotary) < _MOST_HEADER:  # without it, everlite evicts by reading the kept tokens again
+        file.add_system_metadata(builder.Metadata(ROTARY_KEY, rotary, builder.DType.STRING))
     file.add_llm_metadata(str(folder / "metadata.pb"))
     file.add_hf_tokenizer(str(folder / TOKENIZER))
     file.add_tflite_model(str(folder / GRAPH), builder.TfLiteModelType.PREFILL_DECODE)

@@ -57,9 +57,9 @@ class Step:
 
     def logits(self, pieces: Sequence[Sequence[int]], filler: float = 0) -> Array:
         """Run eagerly, a piece at a time. `filler` is in the slots that the mask hides."""
-        caches, results, slots = (
+        results: list[Array] = []
+        caches, slots = (
             {name: np.full(self.cache_shape, filler, np.float32) for name in self.names},
-            [],
             self.cache_shape[1],
         )
         for piece in pieces:

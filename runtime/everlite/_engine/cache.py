@@ -146,7 +146,7 @@ class Cache:
         self.progress = Progress(stop, writing.dropped, writing.evictions, writing.evicted_at, writing.written)
 
     def _prepare_to_write(self, dropped: int, stop: int) -> Progress:
-        """The state under which slots are overwritten, as they already count as free. Takes a snapshot if one is due."""
+        """The state under which slots are overwritten, as they count as free already. Takes a snapshot if due."""
         before = self.progress
         evicts = dropped != before.dropped
         evictions, evicted_at = (

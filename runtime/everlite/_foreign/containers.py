@@ -12,7 +12,7 @@ from everlite._errors import Error, extra, first_line
 from everlite._store.manifest import EMBEDDER, GRAPH, PIECES, TOKENIZER
 
 MISREADS = struct.error, ValueError, TypeError, IndexError, AttributeError, OverflowError  # of a damaged flatbuffer
-ROTARY_KEY = "everlite_rotary"  # in the system metadata of the files that we write
+ROTARY_KEY = "everlite_cache"  # a CacheLayout, in the system metadata of the files that we write
 _MODELS = {"tf_lite_prefill_decode": GRAPH, "tf_lite_embedder": EMBEDDER}
 _TASK_ENTRIES = {name.upper(): file for name, file in _MODELS.items()} | {"TOKENIZER_MODEL": PIECES}
 _TFLITE, _PIECES, _LLM_METADATA, _TOKENIZER, _WEIGHTS, _EXECUTOR_METADATA = 3, 4, 5, 6, 7, 9

@@ -14,7 +14,7 @@ from everlite._store.manifest import EMBEDDER, GRAPH, PIECES, TOKENIZER, CacheLa
 def _rotary(metadata: containers.Metadata) -> list[Rotary | None] | None:
     try:
         recorded = json.loads(metadata.system.get(containers.ROTARY_KEY, "null"))
-        return None if recorded is None else records.build(list[Rotary | None], recorded, "rotary")
+        return None if recorded is None else records.build(CacheLayout, recorded, "cache").by_layer
     except (ValueError, RecursionError):
         raise Error("its rotary settings are damaged") from None
 

@@ -58,7 +58,8 @@ def _affix_template(affixes: Any) -> str:
     roles = {"user": affixes.user, "assistant": affixes.model, "system": affixes.system}
     table = json.dumps({role: [part.prefix, part.suffix] for role, part in roles.items()}, ensure_ascii=False)
     return (
-        f"{{% set affixes = {table} %}}{{% for m in messages %}}{{{{ affixes[m.role] | join(m.content) }}}}{{% endfor %}}"
+        f"{{% set affixes = {table} %}}"
+        "{% for m in messages %}{{ affixes[m.role] | join(m.content) }}{% endfor %}"
         "{% if add_generation_prompt %}{{ affixes.assistant[0] }}{% endif %}"
     )
 

@@ -89,6 +89,10 @@ class CacheLayout:
         return 2 * self.heads * (self.head_size + 4 if self.dtype == "int8" else 4 * self.head_size)
 
     @property
+    def by_layer(self) -> list[Rotary | None]:
+        return [None if layer.rotary is None else self.rotaries[layer.rotary] for layer in self.layers]
+
+    @property
     def banks(self) -> dict[int | None, list[int]]:
         """Window -> the layers that have it. They share one mask and one number of slots."""
         windows = dict.fromkeys(layer.window for layer in self.layers)

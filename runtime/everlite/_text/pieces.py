@@ -9,6 +9,10 @@ from typing import Any
 from everlite._errors import Error, extra, first_line
 from everlite._text.tokenizer import Tokenizer
 
+# A later field of a protocol buffer overrides an earlier one. This is normalizer_spec, with add_dummy_prefix and
+# remove_extra_whitespaces off, for text that follows a special token.
+_KEEP_SPACES = b"\x1a\x04\x18\x00\x20\x00"
+
 
 class _Backend:
     """The calls that `Tokenizer` makes of the tokenizers library."""
@@ -16,10 +20,9 @@ class _Backend:
     def __init__(self, model: bytes, template: str, stop_tokens: Collection[int]) -> None:
         processor = extra("sentencepiece", "litertlm").SentencePieceProcessor
         try:
-            self.whole, self._rest = (processor(model_proto=model or b"?") for _ in range(2))
+            self.whole, self._rest = (processor(model_proto=m) for m in (model or b"?", model + _KEEP_SPACES))
         except (RuntimeError, OSError, ValueError) as error:
             raise Error(f"sentencepiece cannot read the tokenizer: {first_line(error)}") from None
-        self._rest.override_normalizer_spec(add_dummy_prefix=False, remove_extra_whitespaces=False)
         # Turn markers are often ordinary pieces, and then only their use tells them apart.
         marks = {self.whole.piece_to_id(mark) for mark in re.findall(r"<[^<>\s]+>", template)} - {self.whole.unk_id()}
         ids = sorted({*marks, *stop_tokens, *filter(self.whole.is_control, range(len(self.whole)))})
