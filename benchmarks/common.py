@@ -39,10 +39,11 @@ class Run:
     megabytes: float  # peak resident memory
 
 
-def run(*command: str | Path) -> Run:
+def run(*command: str | Path, stdin: str | Path = os.devnull) -> Run:
     """Runs a command to its end, showing its output only if it fails."""
     start = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    with Path(stdin).open("rb") as source:
+        process = subprocess.Popen(command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert process.stdout
     with process.stdout:
         output = process.stdout.read()
@@ -51,6 +52,11 @@ def run(*command: str | Path) -> Run:
     if process.returncode:
         sys.exit(f"{output}\nfailed: {' '.join(map(str, command))}")
     return Run(output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+
+
+def resident_megabytes(process: int | str = "self") -> float:
+    """Linux only."""
+    return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
 def work_folder() -> Path:
@@ -92,11 +98,11 @@ def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print(f"| {' | '.join(row)} |")
 
 
-def print_machine() -> None:
+def print_machine(model: str | None = None) -> None:
     info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
     fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in info.splitlines())}
     features = fields.get("flags", fields.get("Features", "")).split()
     vector = [name for name in ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "asimddp", "i8mm") if name in features]
     processor = fields.get("model name", platform.machine())
-    print(f"\n{MODEL.value}, {THREADS.value} threads, {processor} ({', '.join(vector)}),", end=" ")
+    print(f"\n{model or MODEL.value}, {THREADS.value} threads, {processor} ({', '.join(vector)}),", end=" ")
     print(f"ai-edge-litert {version('ai-edge-litert')}, medians of {ROUNDS.value} interleaved rounds.")

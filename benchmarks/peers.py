@@ -61,10 +61,10 @@ class Peers:
         output = run(self.llama_cpp("llama-batched-bench"), "-m", self.gguf("Q8_0"), *options).output
         return _figure(r'"t_pp": ([\d.]+)', output), _figure(r'"t_tg": ([\d.]+)', output)
 
-    def litert_lm_rate(self, length: int, decoded: int) -> float:
-        program = self._environment("litert-lm", [LITERT_LM]) / "litert-lm"
+    def litert_lm_rate(self, length: int, decoded: int, file: Path | None = None) -> float:
+        program, file = self._environment("litert-lm", [LITERT_LM]) / "litert-lm", file or self.litertlm()
         options = ["-p", str(length), "-d", str(decoded or 1), "--max-num-tokens", str(CONTEXT)]
-        output = run(program, "benchmark", self.litertlm(), *options, "--cpu-thread-count", self.threads).output
+        output = run(program, "benchmark", file, *options, "--cpu-thread-count", self.threads).output
         return _figure(rf"{'Decode' if decoded else 'Prefill'} speed: +([\d.]+)", output)
 
     def _environment(self, name: str, packages: list[str]) -> Path:

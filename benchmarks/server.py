@@ -15,6 +15,7 @@ import openai
 from absl import app, flags
 
 import everlite
+from common import resident_megabytes
 from common import CONTEXT, DECODED, THREADS, exported, interleaved, measure, print_machine, print_table, prompt
 
 REQUESTS = flags.DEFINE_integer("requests", 2000, "Requests in the soak; 0 skips it.")
@@ -50,8 +51,7 @@ class Server:
         return DECODED / (last - first)
 
     def megabytes(self) -> float:
-        (line,) = (line for line in Path(f"/proc/{self.pid}/status").read_text().splitlines() if "VmRSS" in line)
-        return int(line.split()[1]) * 1024 / 1e6
+        return resident_megabytes(self.pid)
 
 
 def overhead(server: Server, model: everlite.Model) -> str:

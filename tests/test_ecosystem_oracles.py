@@ -21,7 +21,7 @@ def test_litert_lm_chats_with_our_export(tmp_path):
     import litert_lm
 
     file = everlite_export.export(SMOLLM2, tmp_path, format="litertlm", context=512)
-    questions = ["What is the capital of France?", "And of Italy?"]
+    questions = ["What is the capital of France?", "What is the capital of Italy?"]
     flags = ["--prompt", questions[0], "--top-k", "1", "--cache", "no"]
     done = subprocess.run(
         [Path(sys.executable).with_name("litert-lm"), "run", file, *flags],

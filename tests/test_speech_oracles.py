@@ -129,6 +129,26 @@ def test_real_digits(spoken):
     assert our_errors / len(spoken) < 0.1 and abs(our_errors - their_errors) / len(spoken) <= 0.01
 
 
+def test_two_mixed_speakers_are_told_apart(spoken):
+    """They take turns of three digits, each starting 0.2 s before the other has ended."""
+    model, errors, count = everlite.load(everlite_export.export(digits.CHECKPOINT), lookahead=6), 0, 0
+    names = sorted({speaker for _, speaker, _ in spoken})
+    for pair in zip(names[::2], names[1::2], strict=True):
+        turns = zip(*(digits.strings([clip for clip in spoken if clip[1] == name], 3) for name in pair), strict=True)
+        mix, active, said, at = np.zeros(1280 * 1000, np.float32), np.zeros((1000, 2)), ([], []), 0
+        for who, (words, samples) in (turn for both in turns for turn in enumerate(both)):
+            mix[at : at + len(samples)] += samples
+            active[at // 1280 : (at + len(samples) - 3200) // 1280, who] = 1
+            said[who].extend(words)
+            at += len(samples) - 6400 - 3200
+        heard = model.transcribe(mix, speakers=active).words
+        for who, name in enumerate(dict.fromkeys(word.speaker for word in heard)):
+            errors += digits.word_errors(said[who], [word.text for word in heard if word.speaker == name]) - len(said[who])
+        errors, count = errors + sum(map(len, said)), count + sum(map(len, said))
+    print(f"word error rate of two mixed speakers: {errors / count:.1%}")
+    assert errors / count < 0.5  # with the tags ignored or swapped, it would be about 100%
+
+
 def test_a_pause_ends_a_realtime_turn(spoken):
     bundle, (_, samples) = everlite_export.export(digits.CHECKPOINT), next(digits.strings(spoken))
     pcm = (np.concatenate([samples, np.zeros(48000)]) * 32767).astype("<i2")

@@ -1,4 +1,10 @@
-"""Random Nemotron checkpoints in Hugging Face's layout, written without PyTorch, and sounds to give them."""
+"""Random Nemotron checkpoints in Hugging Face's layout, written without PyTorch, and sounds to give them.
+
+As a script, it writes one of the published size into the folder that it is given, and a sound beside it.
+"""
+
+import sys
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -24,6 +30,16 @@ ENCODER = {
 }
 PUBLISHED = {"attention_bias": False, "convolution_bias": False, "scale_input": False}
 PROMPTED = {"model_type": "nemotron3_5_asr", "num_prompts": 4, "prompt_intermediate_size": 40, "default_prompt_id": 3}
+FULL_ENCODER = {
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "intermediate_size": 4096,
+    "subsampling_conv_channels": 256,
+    "num_mel_bins": 128,
+    "conv_kernel_size": 9,
+    "sliding_window": 57,
+}
 
 
 def config_for(prompted, encoder=ENCODER, vocabulary=VOCABULARY, width=24):
@@ -109,10 +125,15 @@ def with_frames(work):
         Transducer.decode = decode
 
 
-def write_checkpoint(folder, prompted):
+def write_checkpoint(folder, prompted, full_size=False):
     """A random joint writes one token for ever, or none. So it is centred, and its blank made to win mostly."""
     folder.mkdir(parents=True)
-    config, random, weights = config_for(prompted), np.random.default_rng(0), {}
+    config, pieces, lookaheads = config_for(prompted), PIECES, LOOKAHEADS
+    if full_size:
+        pieces, lookaheads = [f"▁{number}" for number in range(13086)], [6, 0, 3, 13]
+        config = config_for(prompted, FULL_ENCODER, len(pieces) + 2, 640)
+        config |= {"num_prompts": 128, "prompt_intermediate_size": 2048}
+    random, weights = np.random.default_rng(0), {}
     for name, shape in shapes(config).items():
         values = random.standard_normal(shape, np.float32)
         if len(shape) == 1:
@@ -120,17 +141,23 @@ def write_checkpoint(folder, prompted):
         else:
             weights[name] = values * np.float32(2 if "embedding" in name else 1.3 * np.prod(shape[1:]) ** -0.5)
     weights["encoder.subsampling.conv_in.weight"] /= 6 if prompted else 30
-    weights["decoder.decoder_projector.weight"] *= 3
+    weights["decoder.decoder_projector.weight"] *= 0.1 if full_size else 3
     write_json(folder / "config.json", config)
-    write_processor(folder, PIECES, ENCODER["num_mel_bins"], LOOKAHEADS, LANGUAGES if prompted else None)
+    write_processor(folder, pieces, config["encoder_config"]["num_mel_bins"], lookaheads, LANGUAGES if prompted else None)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    with everlite.load(everlite_export.export(folder, weights="float32"), threads=1) as model:
+    bundle = everlite_export.export(folder, weights="int8" if full_size else "float32")
+    with everlite.load(bundle, threads=1) as model:
         frames = with_frames(lambda: model.transcribe(sound(12)))[1]
     mean, spread = frames.mean(axis=0), frames.std(axis=0)
     weights["encoder_projector.weight"] /= spread[:, None]
     weights["encoder_projector.bias"] = (weights["encoder_projector.bias"] - mean) / spread
     logits = ((frames - mean) / spread).clip(0) @ weights["joint.head.weight"].T
     weights["joint.head.bias"], logits = -logits.mean(axis=0), logits - logits.mean(axis=0)
-    weights["joint.head.bias"][-1] += np.quantile(logits[:, :-1].max(axis=1) - logits[:, -1], 0.75)
+    weights["joint.head.bias"][-1] += np.quantile(logits[:, :-1].max(axis=1) - logits[:, -1], 0.84 if full_size else 0.75)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+if __name__ == "__main__":
+    write_checkpoint(Path(sys.argv[1]), prompted=True, full_size=True)
+    np.save(Path(sys.argv[1]) / "sound.npy", sound(12))

@@ -57,7 +57,7 @@ def pack(folder: Path, settings: TextSettings, layout: CacheLayout, length: int,
         given.type, given.k, given.p = _TOP_P, sampling.top_k or _DEFAULT_TOP_K, sampling.top_p
         given.temperature = sampling.temperature
     (folder / "metadata.pb").write_bytes(metadata.SerializeToString())
-    file, rotary = builder.LitertLmFileBuilder(), json.dumps(dataclasses.asdict(layout), separators=",:")
+    file, rotary = builder.LitertLmFileBuilder(), json.dumps(dataclasses.asdict(layout), separators=(",", ":"))
     if len(rotary) < _MOST_HEADER:  # without it, everlite evicts by reading the kept tokens again
         file.add_system_metadata(builder.Metadata(ROTARY_KEY, rotary, builder.DType.STRING))
     file.add_llm_metadata(str(folder / "metadata.pb"))
