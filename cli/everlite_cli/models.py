@@ -33,7 +33,7 @@ def define_lookahead(values: flags.FlagValues) -> None:
 
 
 def define_threads(values: flags.FlagValues) -> None:
-    threads = "Threads. Default: one for each core, up to 8."
+    threads = "Threads. Default: one for each big core that is available, up to 8."
     flags.DEFINE_integer("threads", None, threads, short_name="t", flag_values=values)
 
 

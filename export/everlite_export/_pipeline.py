@@ -32,6 +32,7 @@ from everlite_export._options import Options
 from everlite_export._speech import pipeline as speech
 from everlite_export._speech.config import MODEL_TYPES
 from everlite_export._tflite.graph import DType, Stored
+from everlite_export._turns import turn_format
 from everlite_export._weights import basis, fold, quantize
 from everlite_export._weights.matrix import Matrix
 
@@ -136,6 +137,7 @@ def _write(described: Described, options: Options, storage: Storage, folder: Pat
         stop_tokens=settings.stop_tokens,
         special_tokens=settings.special_tokens,
         sampling=settings.sampling,
+        turns=turn_format(settings),
         captures=list(attached.captures if attached else options.captures) or None,
         drafter=drafter,
     )

@@ -8,14 +8,28 @@ from typing import overload
 from everlite import _checks
 from everlite._api.model import Model
 from everlite._engine.eviction import Rule
+from everlite._engine.ring import Ring
 from everlite._errors import Error
 from everlite._foreign import importing
 from everlite._native import machine
 from everlite._speech.model import SpeechModel
 from everlite._store.bundle import Bundle, PathLike, open_bundle
-from everlite._store.manifest import Rotary, SpeechManifest
+from everlite._store.manifest import GRAPH, Contents, Rotary, SpeechManifest
 
 _MAX_THREADS, _MAX_SESSIONS = 256, 256
+_OWN_BYTES = 100_000_000  # Python, LiteRT and the tokenizer
+
+
+def _require_memory(manifest: Contents, cache_bytes: int) -> None:
+    """The weights are mapped and could be paged, but each step reads all of them."""
+    weights, total = manifest.files[GRAPH].size, machine.total_memory()
+    if total and (needed := weights + cache_bytes + _OWN_BYTES) > total:
+        shorter = "a lower context, " * (weights + _OWN_BYTES < total)
+        raise Error(
+            f"{manifest.source} needs {needed / 1e6:,.0f} MB ({weights / 1e6:,.0f} for its weights and"
+            f" {cache_bytes / 1e6:,.0f} for a full cache), and this device has {total / 1e6:,.0f} MB;"
+            f" use {shorter}a smaller model, or int4 weights"
+        )
 
 
 @overload
@@ -70,6 +84,7 @@ def load(
     bundle = open_bundle(importing.import_model(path, tokenizer) if is_file else path)
     folder, manifest = bundle.folder, bundle.manifest
     if isinstance(manifest, SpeechManifest):
+        _require_memory(manifest, 0)
         return SpeechModel(Bundle(folder, manifest), lookahead, threads)
     if lookahead is not None:
         raise Error(f"{manifest.source} is a text model, so it has no look-ahead and cannot transcribe")
@@ -83,5 +98,8 @@ def load(
         raise Error(f"{manifest.source} has its own rotary settings; only another exporter's model takes them")
     memory = (machine.total_memory() or 8 << 30) // 8 if memory is None else _checks.integer("memory", memory, 1)
     limits = _checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS), _checks.integer("queue", queue, 1)
+    slots = [Ring.fitting(rule.context, keep, bank.window).capacity(rule.context) for bank in manifest.banks]
+    full = sum(count * bank.slot_bytes for count, bank in zip(slots, manifest.banks, strict=True))
+    _require_memory(manifest, static.nbytes if static else full)
     bundle.check()
     return Model(Bundle(folder, manifest), rule, threads, memory, *limits)

@@ -9,27 +9,54 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_ROOT = Path("/")
 _MAX_DEFAULT_THREADS = 8  # decoding is bound by memory, and every operator waits for the slowest thread
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features", "isa")
 
 
-def _lines(path: str) -> list[str]:
+def _lines(path: str | Path) -> list[str]:
     try:
         return Path(path).read_text(errors="replace").splitlines()
     except OSError:
         return []
 
 
+def _numbers(path: Path) -> list[int]:
+    """Empty unless the file holds only whole numbers. A cgroup writes "max" or -1 for no limit."""
+    words = " ".join(_lines(path)).split()
+    return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """This process's groups, of either version, and those above them, whose limits bind it too."""
+    folders = []
+    for line in _lines(_ROOT / "proc/self/cgroup"):
+        _, controllers, group = [*line.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            mount, own = _ROOT / "sys/fs/cgroup" / (controller if controllers else ""), Path(group.lstrip("/"))
+            folders += [mount / part for part in (own, *own.parents)]
+    return folders
+
+
 def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MAX_DEFAULT_THREADS)
+    """The cores that this process may use, without the little ones, and within its cgroup's share of time."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    capacities = [sum(_numbers(_ROOT / f"sys/devices/system/cpu/cpu{core}/cpu_capacity")) for core in cores]
+    limits = [_MAX_DEFAULT_THREADS, sum(2 * capacity >= max(capacities) for capacity in capacities)]
+    for group in _cgroups("cpu"):
+        share = [n for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for n in _numbers(group / name)]
+        if len(share) == 2 and share[1]:  # rounded down, since the threads spin and would be throttled
+            limits.append(max(1, share[0] // share[1]))
+    return min(limits)
 
 
 def total_memory() -> int | None:
-    """Bytes."""
+    """Bytes: the machine's, or its cgroup's limit."""
+    names = "memory.max", "memory.limit_in_bytes"
+    limits = [n for group in _cgroups("memory") for name in names for n in _numbers(group / name)]
     with suppress(AttributeError, ValueError, OSError):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return None
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(limits, default=None)
 
 
 def processor() -> str:

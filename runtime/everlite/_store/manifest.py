@@ -214,6 +214,25 @@ class SamplingDefaults:
     repetition_penalty: float = 1.0
 
 
+@dataclass(frozen=True)
+class Affixes:
+    prefix: str
+    suffix: str
+
+
+@dataclass(frozen=True)
+class TurnFormat:
+    """A chat is `start`, a system turn or else `default_system`, the other turns, and `answer`."""
+
+    start: str
+    default_system: str
+    system: Affixes | None
+    user: Affixes
+    assistant: Affixes
+    answer: str
+    trim: bool  # whether a message loses the white space around it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contents:
     """What every kind of manifest has."""
@@ -248,6 +267,7 @@ class Manifest(Contents):
     stop_tokens: list[int]
     special_tokens: dict[str, str]
     sampling: SamplingDefaults
+    turns: TurnFormat | None = None
     captures: list[int] | None = None  # the layers whose outputs each step returns
     drafter: Drafter | None = None
     static: StaticGraph | None = None  # in place of `signatures`, for another exporter's graph

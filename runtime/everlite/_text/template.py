@@ -1,16 +1,15 @@
 """Chat templates, rendered in Jinja's sandbox with the settings and helpers that transformers gives them."""
 
 import functools
-import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
-import jinja2.sandbox
 
 from everlite._errors import Error, first_line
+from everlite._text import sandbox
 
 Message = Mapping[str, Any]
 
@@ -29,15 +28,10 @@ def _refuse(reason: str) -> NoReturn:
     raise Error(f"the model's chat template refuses these messages: {' '.join(str(reason).split()):.300}")
 
 
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes for HTML and sorts the keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+def _today(form: str) -> str:
+    if len(form) > 64 or any(character.isdigit() for character in form):
+        raise OverflowError("it formats too wide a date")
+    return datetime.now().strftime(form)
 
 
 class ChatTemplate:
@@ -48,17 +42,17 @@ class ChatTemplate:
     def _compiled(self) -> jinja2.Template:
         if self._source is None:
             raise Error("this model has no chat template; give it plain text (--raw)")
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        environment = sandbox.Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
         )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-        return environment.from_string(self._source)
+        environment.globals.update(raise_exception=_refuse, strftime_now=_today)
+        return environment.metered(self._source)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens}
         try:
-            return self._compiled.render({**defaults, **variables, "messages": messages})
+            with sandbox.limited([messages, variables]):
+                return self._compiled.render({**defaults, **variables, "messages": messages})
         except Error:
             raise
         except Exception as error:  # a template is a program, and can fail in any way

@@ -1,0 +1,141 @@
+// Native.java's calls, passed on to the C APIs of LiteRT and of Hugging Face's tokenizers.
+//
+// It is freestanding and imports only dlopen and dlsym, so plain clang builds it for Android with no NDK.
+
+#include <jni.h>
+#include <stddef.h>
+#include <stdint.h>
+
+void *dlopen(const char *name, int flags);
+void *dlsym(void *library, const char *name);
+
+typedef struct { int32_t element; uint32_t rank; int32_t dimensions[8]; uint32_t strides[8]; } TensorType;
+typedef struct { int32_t tag, padding, type; int64_t value; } EnvironmentOption;
+typedef struct { jint *ids; size_t count; } Encoded;
+
+enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY_INT = 2, LOG_ERRORS = 3 };
+
+#define SYMBOLS(X) \
+  X(int, LiteRtCreateEnvironment, int, EnvironmentOption *, void **) \
+  X(int, LiteRtCreateModelFromFile, void *, const char *, void **) \
+  X(int, LiteRtCreateOptions, void **) \
+  X(int, LiteRtSetOptionsHardwareAccelerators, void *, int) \
+  X(int, LiteRtCreateOpaqueOptions, const char *, void *, void (*)(void *), void **) \
+  X(int, LiteRtAddOpaqueOptions, void *, void *) \
+  X(int, LiteRtCreateCompiledModel, void *, void *, void *, void **) \
+  X(int, LiteRtGetModelSignature, void *, size_t, void **) \
+  X(int, LiteRtGetSignatureKey, void *, const char **) \
+  X(int, LiteRtGetSignatureInputName, void *, size_t, const char **) \
+  X(int, LiteRtGetSignatureOutputName, void *, size_t, const char **) \
+  X(int, LiteRtCreateTensorBufferFromHostMemory, TensorType *, void *, size_t, void *, void **) \
+  X(int, LiteRtRunCompiledModel, void *, size_t, size_t, jlong *, size_t, jlong *) \
+  X(void, LiteRtDestroyTensorBuffer, void *) \
+  X(void, LiteRtDestroyCompiledModel, void *) \
+  X(void, LiteRtDestroyOptions, void *) \
+  X(void, LiteRtDestroyModel, void *) \
+  X(void, LiteRtDestroyEnvironment, void *) \
+  X(void *, tokenizers_new_from_str, const void *, size_t) \
+  X(void, tokenizers_encode, void *, const void *, size_t, int, Encoded *) \
+  X(void, tokenizers_free_encode_results, Encoded *, size_t) \
+  X(void, tokenizers_decode, void *, const jint *, size_t, int) \
+  X(void, tokenizers_get_decode_str, void *, const jbyte **, size_t *) \
+  X(void, tokenizers_free, void *)
+
+#define DECLARE(result, name, ...) static result (*name)(__VA_ARGS__);
+SYMBOLS(DECLARE)
+
+#define NATIVE(result, name, ...) \
+  JNIEXPORT result JNICALL Java_org_everlite_core_Native_##name(JNIEnv *env, jclass type, __VA_ARGS__)
+#define JNI(function, ...) (*env)->function(env, __VA_ARGS__)
+#define ADDRESS(buffer) JNI(GetDirectBufferAddress, buffer)
+
+_Static_assert(sizeof(void *) == sizeof(jlong), "handles cross to Java as arrays of long");
+
+NATIVE(jstring, open, jobject name) {
+  void *library = dlopen(ADDRESS(name), NOW);
+  if (!library) return JNI(NewStringUTF, "the library");
+#define FIND(result, symbol, ...) \
+  if (!(symbol = dlsym(library, #symbol))) return JNI(NewStringUTF, #symbol);
+  SYMBOLS(FIND)
+  return NULL;
+}
+
+NATIVE(jlong, address, jobject buffer) { return (jlong)ADDRESS(buffer); }
+
+static void keep_payload(void *payload) {}
+
+NATIVE(jint, compile, jobject path, jobject settings, jlongArray handles) {
+  EnvironmentOption choices[] = {{OPTION_ACCELERATORS, 0, ANY_INT, CPU}, {OPTION_LOG_SEVERITY, 0, ANY_INT, LOG_ERRORS}};
+  void *made[4] = {0}, *opaque;  // the environment, the model, the options, the compiled model
+  int status = LiteRtCreateEnvironment(2, choices, &made[0]);
+  if (!status) status = LiteRtCreateModelFromFile(made[0], ADDRESS(path), &made[1]);
+  if (!status) status = LiteRtCreateOptions(&made[2]);
+  if (!status) status = LiteRtSetOptionsHardwareAccelerators(made[2], CPU);
+  if (!status) status = LiteRtCreateOpaqueOptions("xnnpack", ADDRESS(settings), keep_payload, &opaque);
+  if (!status) status = LiteRtAddOpaqueOptions(made[2], opaque);
+  if (!status) status = LiteRtCreateCompiledModel(made[0], made[1], made[2], &made[3]);
+  JNI(SetLongArrayRegion, handles, 0, 4, (jlong *)made);
+  return status;
+}
+
+NATIVE(void, destroy, jlong environment, jlong model, jlong options, jlong compiled) {
+  if (compiled) LiteRtDestroyCompiledModel((void *)compiled);
+  if (options) LiteRtDestroyOptions((void *)options);
+  if (model) LiteRtDestroyModel((void *)model);
+  if (environment) LiteRtDestroyEnvironment((void *)environment);
+}
+
+NATIVE(jstring, signatureName, jlong model, jint index) {
+  void *signature;
+  const char *name;
+  if (LiteRtGetModelSignature((void *)model, index, &signature) || LiteRtGetSignatureKey(signature, &name)) return NULL;
+  return JNI(NewStringUTF, name);
+}
+
+NATIVE(jstring, tensorName, jlong model, jint index, jboolean output, jint at) {
+  void *signature;
+  const char *name;
+  if (LiteRtGetModelSignature((void *)model, index, &signature)) return NULL;
+  if ((output ? LiteRtGetSignatureOutputName : LiteRtGetSignatureInputName)(signature, at, &name)) return NULL;
+  return JNI(NewStringUTF, name);
+}
+
+NATIVE(jlong, createTensor, jobject memory, jint bytes, jint element, jintArray shape) {
+  TensorType kind = {element, JNI(GetArrayLength, shape), {0}, {0}};
+  JNI(GetIntArrayRegion, shape, 0, kind.rank, kind.dimensions);
+  void *tensor;
+  return LiteRtCreateTensorBufferFromHostMemory(&kind, ADDRESS(memory), bytes, NULL, &tensor) ? 0 : (jlong)tensor;
+}
+
+NATIVE(void, destroyTensor, jlong tensor) { LiteRtDestroyTensorBuffer((void *)tensor); }
+
+NATIVE(jint, run, jlong compiled, jint index, jobject tensors, jint inputs, jint outputs) {
+  jlong *handles = ADDRESS(tensors);
+  return LiteRtRunCompiledModel((void *)compiled, index, inputs, handles, outputs, handles + inputs);
+}
+
+NATIVE(jlong, createTokenizer, jobject json, jint bytes) { return (jlong)tokenizers_new_from_str(ADDRESS(json), bytes); }
+
+NATIVE(void, destroyTokenizer, jlong tokenizer) { tokenizers_free((void *)tokenizer); }
+
+NATIVE(jintArray, encode, jlong tokenizer, jobject text, jint bytes) {
+  Encoded encoded;
+  tokenizers_encode((void *)tokenizer, ADDRESS(text), bytes, 0, &encoded);
+  jintArray ids = JNI(NewIntArray, encoded.count);
+  if (ids) JNI(SetIntArrayRegion, ids, 0, encoded.count, encoded.ids);
+  tokenizers_free_encode_results(&encoded, 1);
+  return ids;
+}
+
+NATIVE(jbyteArray, decode, jlong tokenizer, jintArray ids, jboolean skipSpecial) {
+  jint *values = JNI(GetIntArrayElements, ids, NULL);
+  if (!values) return NULL;
+  tokenizers_decode((void *)tokenizer, values, JNI(GetArrayLength, ids), skipSpecial);
+  JNI(ReleaseIntArrayElements, ids, values, JNI_ABORT);
+  const jbyte *text;
+  size_t bytes;
+  tokenizers_get_decode_str((void *)tokenizer, &text, &bytes);
+  jbyteArray result = JNI(NewByteArray, bytes);
+  if (result) JNI(SetByteArrayRegion, result, 0, bytes, text);
+  return result;
+}

@@ -1,0 +1,71 @@
+package org.everlite.core;
+
+import java.io.File;
+import java.nio.ByteBuffer;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.List;
+import java.util.Map;
+
+/** A .tflite file, compiled for the CPU. One thread may use it at a time. */
+final class Graph implements AutoCloseable {
+  private static final int MODEL = 1, COMPILED = 3;
+
+  private final long[] handles = new long[4];
+  private final ByteBuffer settings; // LiteRT does not copy them
+
+  /** With a null {@code weightCache}, the packed weights stay in memory. */
+  Graph(File file, int threads, File weightCache) {
+    String cache = weightCache == null ? ":memory" : weightCache.getPath();
+    settings = Native.text("num_threads = " + threads + "\nweight_cache_file_path = \"" + cache + "\"\n");
+    int status = Native.compile(Native.text(file.getPath()), settings, handles);
+    if (status != 0) {
+      close();
+      throw new EverliteException("LiteRT cannot load this model (status " + status + ").");
+    }
+  }
+
+  private static EverliteException disagreement(String name) {
+    return new EverliteException("The graph and its manifest disagree about " + name + ". Export the model again.");
+  }
+
+  /** One signature, with the tensors that it runs on in whatever shapes they have at the time. */
+  final class Call {
+    private final List<Tensor> tensors = new ArrayList<>(); // the inputs, then the outputs
+    private final ByteBuffer table;
+    private final int index, inputs;
+
+    Call(String signature, Map<String, Tensor> named) {
+      int at = 0;
+      for (String name; !signature.equals(name = Native.signatureName(handles[MODEL], at)); at++) {
+        if (name == null) throw disagreement(signature);
+      }
+      index = at;
+      inputs = collect(named, false);
+      collect(named, true);
+      table = Native.allocate(8L * tensors.size());
+    }
+
+    private int collect(Map<String, Tensor> named, boolean outputs) {
+      int at = 0;
+      for (String name; (name = Native.tensorName(handles[MODEL], index, outputs, at)) != null; at++) {
+        if (!named.containsKey(name)) throw disagreement(name);
+        tensors.add(named.get(name));
+      }
+      return at;
+    }
+
+    void run() {
+      if (handles[COMPILED] == 0) throw new IllegalStateException("the graph is closed");
+      for (int at = 0; at < tensors.size(); at++) table.putLong(8 * at, tensors.get(at).handle());
+      int status = Native.run(handles[COMPILED], index, table, inputs, tensors.size() - inputs);
+      if (status != 0) throw new EverliteException("LiteRT failed in a step (status " + status + ").");
+    }
+  }
+
+  @Override
+  public void close() {
+    Native.destroy(handles[0], handles[MODEL], handles[2], handles[COMPILED]);
+    Arrays.fill(handles, 0);
+  }
+}

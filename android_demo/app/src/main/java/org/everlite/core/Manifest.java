@@ -1,0 +1,78 @@
+package org.everlite.core;
+
+import java.util.ArrayList;
+import java.util.HashSet;
+import java.util.LinkedHashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Set;
+
+/** A text bundle's manifest.json. docs/bundles.md describes each field. */
+final class Manifest {
+  static final String NAME = "manifest.json", GRAPH = "model.tflite", TOKENIZER = "tokenizer.json";
+  static final int NONE = -1;
+  private static final int FORMAT_VERSION = 1;
+
+  final String source;
+  final int width, vocabulary, maxContext, heads, headSize;
+  final boolean int8Cache;
+  final List<Json> rotaries;
+  final int[] layerRotaries; // indices into `rotaries`, or NONE
+  final Map<Integer, List<Integer>> banks = new LinkedHashMap<>(); // window or NONE -> its layers
+  final Set<Integer> stopTokens = new HashSet<>();
+  final Map<String, Json> files;
+  final Json sampling, turns;
+
+  Manifest(String text) {
+    Json root = Json.parse(NAME, text);
+    int version = root.get("format_version").integer(1, Integer.MAX_VALUE);
+    if (version > FORMAT_VERSION) {
+      throw new EverliteException("The bundle has format " + version + ", which needs a newer version of this app.");
+    }
+    if (!root.get("kind").text().equals("text")) throw new EverliteException("This app runs text models only.");
+    if (!root.get("static").isNull()) throw new EverliteException("This app cannot run another exporter's graph.");
+    if (!root.get("captures").isNull()) {
+      throw new EverliteException("This app does not draft. Export the model without --drafter.");
+    }
+    source = root.get("source").text();
+    width = root.get("width").integer(1, 1 << 16);
+    vocabulary = root.get("vocabulary").integer(1, 1 << 22);
+    maxContext = root.get("max_context").integer(1, Integer.MAX_VALUE);
+    for (Json token : root.get("stop_tokens").items()) stopTokens.add(token.integer(0, vocabulary - 1));
+    sampling = root.get("sampling");
+    turns = root.get("turns");
+
+    Json cache = root.get("cache");
+    int8Cache = cache.get("dtype").text().equals("int8");
+    if (!int8Cache && !cache.get("dtype").text().equals("float32")) throw cache.get("dtype").wrong();
+    heads = cache.get("heads").integer(1, 1024);
+    headSize = cache.get("head_size").integer(1, 4096);
+    rotaries = cache.get("rotaries").items();
+    List<Json> layers = cache.get("layers").items();
+    if (layers.isEmpty()) throw cache.get("layers").wrong();
+    layerRotaries = new int[layers.size()];
+    for (int index = 0; index < layers.size(); index++) {
+      Json rotary = layers.get(index).get("rotary"), span = layers.get(index).get("window");
+      layerRotaries[index] = rotary.isNull() ? NONE : rotary.integer(0, rotaries.size() - 1);
+      int window = span.isNull() ? NONE : span.integer(1, 1 << 30);
+      if (!banks.containsKey(window)) banks.put(window, new ArrayList<Integer>());
+      banks.get(window).add(index);
+    }
+
+    files = root.get("files").fields();
+    if (!files.containsKey(GRAPH) || !files.containsKey(TOKENIZER)) throw root.get("files").wrong();
+    for (String name : files.keySet()) {
+      if (!name.matches("[A-Za-z0-9][A-Za-z0-9._-]*")) throw root.get("files").wrong();
+    }
+  }
+
+  long size(String file) {
+    return (long) files.get(file).get("size").number(0, 1e15);
+  }
+
+  String sha256(String file) {
+    Json hash = files.get(file).get("sha256");
+    if (!hash.text().matches("[0-9a-f]{64}")) throw hash.wrong();
+    return hash.text();
+  }
+}

@@ -1,0 +1,71 @@
+package org.everlite.core;
+
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+import java.nio.charset.StandardCharsets;
+
+/** The functions of bridge.c. Every buffer is direct. */
+final class Native {
+  private static final int ALIGNMENT = 64; // LiteRT refuses host memory on any lesser boundary
+  private static final int OVERREAD = 128; // XNNPACK's kernels may read this far past the end of a tensor
+  private static boolean opened;
+
+  private Native() {}
+
+  static synchronized void load() {
+    if (opened) return;
+    System.loadLibrary("everlite");
+    String missing = open(text("liblitert-lm.so"));
+    if (missing != null) throw new EverliteException("LiteRT cannot start: " + missing + " is missing");
+    opened = true;
+  }
+
+  /** Zeros that LiteRT can use in place. */
+  static ByteBuffer allocate(long bytes) {
+    if (bytes > Integer.MAX_VALUE - ALIGNMENT - OVERREAD) throw new OutOfMemoryError();
+    ByteBuffer memory = ByteBuffer.allocateDirect((int) bytes + ALIGNMENT + OVERREAD);
+    memory.position((int) (-address(memory) & (ALIGNMENT - 1)));
+    return memory.slice().order(ByteOrder.nativeOrder());
+  }
+
+  /** With a zero after it. */
+  static ByteBuffer copy(byte[] bytes) {
+    return ByteBuffer.allocateDirect(bytes.length + 1).put(bytes);
+  }
+
+  static ByteBuffer text(String text) {
+    return copy(text.getBytes(StandardCharsets.UTF_8));
+  }
+
+  /** Returns what is missing, or null. */
+  private static native String open(ByteBuffer library);
+
+  private static native long address(ByteBuffer buffer);
+
+  /** Fills four handles for {@link #destroy}, also when it fails. {@code settings} must outlive them. */
+  static native int compile(ByteBuffer path, ByteBuffer settings, long[] handles);
+
+  static native void destroy(long environment, long model, long options, long compiled);
+
+  /** Null past the last. */
+  static native String signatureName(long model, int signature);
+
+  /** Null past the last. */
+  static native String tensorName(long model, int signature, boolean output, int at);
+
+  /** Zero on failure. */
+  static native long createTensor(ByteBuffer memory, int bytes, int element, int[] shape);
+
+  static native void destroyTensor(long tensor);
+
+  /** {@code tensors} holds the inputs' handles, then the outputs'. */
+  static native int run(long compiled, int signature, ByteBuffer tensors, int inputs, int outputs);
+
+  static native long createTokenizer(ByteBuffer json, int bytes);
+
+  static native void destroyTokenizer(long tokenizer);
+
+  static native int[] encode(long tokenizer, ByteBuffer text, int bytes);
+
+  static native byte[] decode(long tokenizer, int[] ids, boolean skipSpecial);
+}

@@ -1,0 +1,61 @@
+package org.everlite.core;
+
+import java.nio.ByteBuffer;
+import java.nio.FloatBuffer;
+
+/** Memory that LiteRT reads or writes in place. It is allocated once, and may take any shape that fits. */
+final class Tensor implements AutoCloseable {
+  enum Type {
+    FLOAT32(1, 4),
+    INT32(2, 4),
+    INT8(9, 1);
+
+    final int code, bytes;
+
+    Type(int code, int bytes) {
+      this.code = code;
+      this.bytes = bytes;
+    }
+  }
+
+  final Type type;
+  final ByteBuffer bytes;
+  final FloatBuffer floats;
+  private final long capacity;
+  private long handle;
+
+  Tensor(Type type, long capacity) {
+    this.type = type;
+    this.capacity = capacity;
+    bytes = Native.allocate(capacity * type.bytes);
+    floats = bytes.asFloatBuffer();
+  }
+
+  void reshape(int... shape) {
+    long size = 1;
+    for (int side : shape) size *= side;
+    if (size > capacity) throw new IllegalArgumentException("the shape does not fit the tensor");
+    close();
+    handle = Native.createTensor(bytes, (int) size * type.bytes, type.code, shape);
+    if (handle == 0) throw new EverliteException("LiteRT refused a buffer.");
+  }
+
+  long handle() {
+    return handle;
+  }
+
+  /** Moves {@code count} elements; the two ranges may overlap. */
+  void move(int from, int to, int count) {
+    byte[] moved = new byte[count * type.bytes];
+    ByteBuffer view = bytes.duplicate();
+    view.position(from * type.bytes);
+    view.get(moved).position(to * type.bytes);
+    view.put(moved);
+  }
+
+  @Override
+  public void close() {
+    if (handle != 0) Native.destroyTensor(handle);
+    handle = 0;
+  }
+}

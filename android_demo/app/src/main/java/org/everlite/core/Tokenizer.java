@@ -1,0 +1,68 @@
+package org.everlite.core;
+
+import java.io.File;
+import java.io.FileInputStream;
+import java.io.IOException;
+import java.nio.charset.StandardCharsets;
+import java.util.Arrays;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
+
+/** The bundle's tokenizer.json, in the copy of Hugging Face's library that LiteRT-LM carries. */
+final class Tokenizer implements AutoCloseable {
+  private static final int MEGABYTES = 64, HEAD = 4096;
+  private static final Pattern BATCH_SETTING =
+      Pattern.compile("\"(?:truncation|padding)\"\\s*:\\s*(\\{(?:[^\\{\\}]++|\\{[^\\{\\}]*\\})*\\})");
+
+  private long handle;
+
+  Tokenizer(File file) throws IOException {
+    byte[] json = Streams.read(new FileInputStream(file), file.getName(), MEGABYTES);
+    String head = new String(json, 0, Math.min(json.length, HEAD), StandardCharsets.ISO_8859_1);
+    if (head.startsWith("\u00ef\u00bb\u00bf")) Arrays.fill(json, 0, 3, (byte) ' '); // a byte-order mark
+    for (Matcher setting = BATCH_SETTING.matcher(head); setting.find(); ) { // left from training; they would cut prompts
+      Arrays.fill(json, setting.start(1), setting.end(1), (byte) ' ');
+      System.arraycopy("null".getBytes(StandardCharsets.UTF_8), 0, json, setting.start(1), 4);
+    }
+    handle = Native.createTokenizer(Native.copy(json), json.length);
+    if (handle == 0) throw new EverliteException("This app cannot read the bundle's tokenizer.");
+  }
+
+  /** Adds no BOS. A special token that is spelled out becomes that token. */
+  int[] encode(String text) {
+    byte[] bytes = text.getBytes(StandardCharsets.UTF_8);
+    return Native.encode(handle, Native.copy(bytes), bytes.length);
+  }
+
+  String decode(boolean skipSpecial, int... ids) {
+    return new String(Native.decode(handle, ids, skipSpecial), StandardCharsets.UTF_8);
+  }
+
+  /** The user's text between markup. It is cut inside each special token that it spells, so it cannot forge a turn. */
+  int[] encode(String before, String text, String after) {
+    int[] ids = {};
+    int start = 0, searched = 0;
+    for (int token : encode(text)) {
+      String spelling = decode(true, token).isEmpty() ? decode(false, token).trim() : "";
+      int at = spelling.length() > 1 ? text.indexOf(spelling, searched) : -1;
+      if (at < 0) continue;
+      searched = at + spelling.length();
+      ids = joined(ids, encode(before + text.substring(start, at + 1)));
+      before = "";
+      start = at + 1;
+    }
+    return joined(ids, encode(before + text.substring(start) + after));
+  }
+
+  static int[] joined(int[] first, int... second) {
+    int[] both = Arrays.copyOf(first, first.length + second.length);
+    System.arraycopy(second, 0, both, first.length, second.length);
+    return both;
+  }
+
+  @Override
+  public void close() {
+    if (handle != 0) Native.destroyTokenizer(handle);
+    handle = 0;
+  }
+}

@@ -1,0 +1,26 @@
+package org.everlite.demo;
+
+import android.app.Application;
+import java.io.File;
+import org.everlite.core.ChatWorker;
+import org.everlite.core.Machine;
+import org.everlite.core.WeightCache;
+
+/** Owns the chat, so that it and any answer in progress survive a rotation. */
+public final class DemoApplication extends Application {
+  private static final int CONTEXT = 2048;
+
+  File folder;
+  ChatWorker worker;
+
+  @Override
+  public void onCreate() {
+    super.onCreate();
+    File shared = getExternalFilesDir(null); // adb can write there
+    folder = new File(shared != null ? shared : getFilesDir(), "model");
+    folder.mkdirs();
+    File apk = new File(getApplicationInfo().sourceDir);
+    WeightCache weights = new WeightCache(new File(getCacheDir(), "packed"), apk.getPath() + apk.lastModified());
+    worker = new ChatWorker(folder, weights, CONTEXT, Machine.defaultThreads());
+  }
+}

@@ -1,0 +1,63 @@
+"""Reduces a chat template to plain prefixes and suffixes, for runtimes that have no Jinja."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from os.path import commonprefix
+
+from everlite import Error
+from everlite._store.manifest import TEMPLATE, Affixes, TurnFormat
+from everlite._text.settings import TextSettings
+from everlite._text.template import ChatTemplate
+
+_MARK = "\ue000"
+_DATE = datetime(2026, 1, 1)  # for a template that prints today's, since an export must not depend on the day
+_CHATS = [["user"], ["user", "assistant", "user"], ["user", "assistant", "user", "assistant", "user"]]
+
+
+def _rendered(template: ChatTemplate, roles: Sequence[str], texts: Sequence[str], answer: bool = True) -> str:
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    return template.render(messages, {"add_generation_prompt": answer, "strftime_now": _DATE.strftime})
+
+
+def _markup(template: ChatTemplate, *roles: str, answer: bool = True) -> list[str]:
+    """What comes before, between and after the messages."""
+    return re.split(rf"{_MARK}\d", _rendered(template, roles, [f"{_MARK}{i}" for i in range(len(roles))], answer))
+
+
+def _agrees(template: ChatTemplate, turns: TurnFormat, roles: Sequence[str]) -> bool:
+    texts, result = [f" Line {i}.\n\nÉ, <b> " for i in range(len(roles))], turns.start
+    result += turns.default_system * (roles[0] != "system")
+    for role, text in zip(roles, texts, strict=True):
+        affixes = getattr(turns, role)
+        result += affixes.prefix + (text.strip() if turns.trim else text) + affixes.suffix
+    return result + turns.answer == _rendered(template, roles, texts)
+
+
+def turn_format(settings: TextSettings) -> TurnFormat | None:
+    """None unless it renders sample chats as the template does."""
+    source = settings.files.get(TEMPLATE)
+    template = ChatTemplate(source.decode("utf-8-sig", "replace") if source else None, settings.special_tokens)
+    try:
+        opening, to_assistant, to_user, ending = _markup(template, "user", "assistant", "user")
+        user_suffix = commonprefix([to_assistant, _markup(template, "user", answer=False)[-1]])
+        assistant_suffix = commonprefix([to_user, _markup(template, "user", "assistant", answer=False)[-1]])
+        user = Affixes(to_user.removeprefix(assistant_suffix), user_suffix)
+        assistant = Affixes(to_assistant.removeprefix(user_suffix), assistant_suffix)
+        start = bos if opening.startswith(bos := settings.special_tokens.get("bos_token", "")) else ""
+        start = start if opening.removeprefix(start).endswith(user.prefix) else ""
+        default, answer = opening.removeprefix(start).removesuffix(user.prefix), ending.removeprefix(user_suffix)
+        trim = f" {_MARK} " not in _rendered(template, ["user"], [f" {_MARK} "])
+        turns = TurnFormat(start, default, None, user, assistant, answer, trim)
+        if not all(_agrees(template, turns, roles) for roles in _CHATS):
+            return None
+    except (Error, ValueError):  # it refuses these chats, or loses or repeats a message
+        return None
+    with suppress(Error, ValueError):
+        before, after, _ = _markup(template, "system", "user")
+        system = Affixes(before.removeprefix(start), after.removesuffix(user.prefix))
+        with_system = TurnFormat(start, default, system, user, assistant, answer, trim)
+        if all(_agrees(template, with_system, ["system", *roles]) for roles in _CHATS):
+            return with_system
+    return turns
