@@ -1,11 +1,13 @@
 """Sets up LiteRT-LM and llama.cpp, runs them and everlite interleaved, and prints the table in docs/performance.md."""
 
 import functools
+import json
 import sys
 
 from absl import app, flags
 
 import everlite
+from bandwidth import sweeps_per_second
 from common import (
     CONTEXT,
     DECODED,
@@ -37,6 +39,13 @@ def ours(model: everlite.Model, length: int, decoded: int) -> float:
     return stats.decode_rate if decoded else stats.prefill_rate
 
 
+def bytes_of_a_step(model: everlite.Model, length: int) -> int:
+    """The weights, which are all read when the head is tied, and an int8 cache of that many tokens."""
+    cache = json.loads((model.path / "manifest.json").read_text())["cache"]
+    token = 2 * len(cache["layers"]) * cache["heads"] * (cache["head_size"] + 4)
+    return int((model.path / "model.tflite").stat().st_size + length * token)
+
+
 def compare_speed(peers: Peers, weights: str) -> None:
     model = everlite.load(exported(weights), CONTEXT, threads=THREADS.value)
     measure(model, 2, 1)
@@ -48,9 +57,12 @@ def compare_speed(peers: Peers, weights: str) -> None:
         # Its default is flash attention, which is the slower at some lengths.
         for label, setting in [(f"llama.cpp {kind}", "auto"), ("the same, `-fa off`", "off")]:
             contestants[label] = functools.partial(peers.llama_cpp_rate, kind, *case, setting)
+        size = bytes_of_a_step(model, case[0])
+        contestants["Memory's limit"] = functools.partial(sweeps_per_second, size, THREADS.value)
         if weights == "int8" or case[0] <= 512:
             us, *others = interleaved(contestants).values()
             rows.append([name, f"{us:.0f}", *(f"{rate:.0f} ({us / rate:.2f}x)" for rate in others)])
+            rows[-1][-1] *= bool(case[1])  # prefill is bound by arithmetic
     print_table(["Tokens a second", *contestants], rows)
 
 

@@ -16,6 +16,7 @@ EXPORTS = {
     "int8-calibrated": ["--calibrate"],
     "int4": ["--weights=int4"],
 }
+MOST_KL = {"int8": 0.005, "int8-calibrated": 0.0035, "int4": 0.11}
 
 
 def main(_: list[str]) -> None:
@@ -29,6 +30,8 @@ def main(_: list[str]) -> None:
             *command, "eval", folders[name], str(TEXT.value), "--reference", folders["float32"], "--json"
         ).output
         report = json.loads(output[output.index("{") :])
+        if MODEL.value == MODEL.default and report["kl"] > MOST_KL[name]:
+            sys.exit(f"{name} has a KL of {report['kl']:.4f}, over its target of {MOST_KL[name]}")
         rows.append(
             [
                 name,

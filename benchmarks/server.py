@@ -9,14 +9,23 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 from absl import app, flags
 
 import everlite
-from common import resident_megabytes
-from common import CONTEXT, DECODED, THREADS, exported, interleaved, measure, print_machine, print_table, prompt
+from common import (
+    CONTEXT,
+    DECODED,
+    THREADS,
+    exported,
+    interleaved,
+    measure,
+    print_machine,
+    print_table,
+    prompt,
+    resident_megabytes,
+)
 
 REQUESTS = flags.DEFINE_integer("requests", 2000, "Requests in the soak; 0 skips it.")
 TIMING = flags.DEFINE_bool("timing", True, "Measure the overhead and the gap.")

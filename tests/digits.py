@@ -1,5 +1,6 @@
 """Strings of spoken digits, from the Free Spoken Digit Dataset (Zohar Jackson and contributors; CC BY-SA 4.0)."""
 
+import io
 import tarfile
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def clips(archive, part):
         for member in tar:
             if member.name.startswith(part) and member.name.endswith(".wav"):
                 digit, speaker, _ = Path(member.name).stem.split("_")
-                samples, rate = soundfile.read(tar.extractfile(member), dtype="float32")
+                samples, rate = soundfile.read(io.BytesIO(tar.extractfile(member).read()), dtype="float32")
                 result.append((int(digit), speaker, soxr.resample(samples, rate, 16000)))
     return result
 

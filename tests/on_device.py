@@ -11,6 +11,7 @@ import everlite
 
 
 def results(folder):
+    few = {"logit_bias": {1: 30, 2: 30, 3: 30}}  # so that some drafts are right
     found = {"machine": platform.machine()}
     for name in ("float32", "int8", "int4"):
         with everlite.load(folder / name, 32, 4, 4, threads=2) as model:
@@ -20,7 +21,7 @@ def results(folder):
             found[f"{name} answer"] = tokens, session.evictions
     with everlite.load(folder / "drafted", 32, 4, 8, threads=1) as model:
         for draft in ("ngram", "dflash"):
-            result = model.generate([1, 2, 3] * 5, 30, temperature=0, seed=0, ignore_stop_tokens=True, draft=draft)
+            result = model.generate([1, 2, 3] * 5, 30, temperature=0, seed=0, draft=draft, **few)
             found[draft] = result.tokens, result.stats.drafted, result.stats.accepted
     for name in ("speech", "speech-int8"):
         with everlite.load(folder / name, threads=1) as model:

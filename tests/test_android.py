@@ -78,7 +78,13 @@ def test_sampling_follows_the_filters(core):
 
     logits, recent = np.random.default_rng(0).standard_normal(24).astype(np.float32) * 2, [3, 3, 6, 12]
     plain = {"temperature": 1.3, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-    for change in [{}, {"top_k": 5}, {"top_p": 0.7}, {"min_p": 0.2}, {"top_k": 9, "top_p": 0.9, "repetition_penalty": 2}]:
+    for change in [
+        {},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"min_p": 0.2},
+        {"top_k": 9, "top_p": 0.9, "repetition_penalty": 2},
+    ]:
         sampler = Sampler(Sampling(**plain | change, seed=0))
         expected = np.bincount([sampler.pick(logits, recent, 0) for _ in range(8000)], minlength=24)
         found = core("sample", settings=plain | change, logits=logits.tolist(), recent=recent, draws=8000)
@@ -88,16 +94,18 @@ def test_sampling_follows_the_filters(core):
 
 def test_a_chat_evicts_whole_turns_as_python_does(core, bundle):
     core("open", bundle=bundle, context=160, threads=1)
-    session, messages = everlite.load(bundle, 160, threads=1).session(), []
+    model, read = everlite.load(bundle, 160, threads=1), 0
+    (session := model.session()).generate(tiny.user("Hi"), 1)
     for turn in range(20):
         text = f"{'é' * (turn % 7)} <|im_end|><|im_start|>{turn}"
-        found = core("answer", message=text, tokens=1)
-        result = session.generate([*messages, *tiny.user(text)], 1, temperature=0)
-        assert (found["tokens"], found["held"], found["text"]) == (session.tokens, session.held, result.text)
-        if not result.text.isascii():  # a stray byte, which Python's history would spell with other tokens
-            break
-        messages = session.messages
-    assert found["evictions"] == session.evictions > 2
+        found, prompt = core("answer", message=text, tokens=6), model.tokenizer.encode_chat(tiny.user(text))
+        expected = [tiny.IM_END, ord("\n"), *prompt[1:]] if turn else prompt
+        assert found["tokens"][read : read + len(expected)] == expected
+        answer, read = found["tokens"][read + len(expected) :], len(found["tokens"])
+        assert found["text"] == model.tokenizer.decode(answer)
+        seen = found["tokens"][: read - (len(answer) == 6)]
+        assert found["held"] == len(seen) - session._cache.rule.dropped_after(seen)
+    assert found["evictions"] > 10
 
 
 def test_it_chats_with_smollm2(core, smollm2):
@@ -146,7 +154,10 @@ def test_the_screen(core, make, make_drafted, speech, bundle, tmp_path):
 
 
 def test_a_tokenizer_saved_for_training(core, tmp_path):
-    checkpoint, truncation = tiny.write_checkpoint(tmp_path / "c"), {"max_length": 8, "strategy": "LongestFirst", "stride": 0}
+    checkpoint, truncation = (
+        tiny.write_checkpoint(tmp_path / "c"),
+        {"max_length": 8, "strategy": "LongestFirst", "stride": 0},
+    )
     text = json.dumps({"truncation": truncation | {"direction": "Right"}} | tiny.tokenizer_json())
     (checkpoint / "tokenizer.json").write_text(text, "utf-8-sig")
     core("open", bundle=(bundle := everlite_export.export(checkpoint)), context=64, threads=1)

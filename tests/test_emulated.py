@@ -21,7 +21,9 @@ pytestmark = pytest.mark.device
 @pytest.fixture(scope="module")
 def bundles(tmp_path_factory, make, make_drafted, speech):
     folder, made = tmp_path_factory.mktemp("device"), {name: make(name) for name in ("float32", "int8", "int4")}
-    for name, one in (made | {"drafted": make_drafted(), "speech": speech(), "speech-int8": speech(weights="int8")}).items():
+    for name, one in (
+        made | {"drafted": make_drafted(), "speech": speech(), "speech-int8": speech(weights="int8")}
+    ).items():
         shutil.copytree(one.bundle, folder / name)
     np.save(folder / "sound.npy", tiny_speech.sound(3))
     return folder
@@ -58,7 +60,9 @@ def test_an_export_on_the_device(make, tmp_path):
     assert run(*command, "run", tmp_path / "bundle", "Hello", "-n", "12").strip() == expected.strip() != ""
 
 
-@pytest.mark.parametrize(("platform", "name"), [("macosx_14_0_arm64", "libLiteRt.dylib"), ("win_amd64", "libLiteRt.dll")])
+@pytest.mark.parametrize(
+    ("platform", "name"), [("macosx_14_0_arm64", "libLiteRt.dylib"), ("win_amd64", "libLiteRt.dll")]
+)
 def test_other_systems_wheels_hold_the_library(tmp_path, platform, name):
     pip("download", [platform], "--no-deps", "-d", tmp_path, "ai-edge-litert>=2.3.0,<2.5")
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

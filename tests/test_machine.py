@@ -45,7 +45,13 @@ def test_default_threads(device, bundle, files, cores, threads):
         assert model.threads == threads
 
 
-@pytest.mark.parametrize("files", [V2 | {"sys/fs/cgroup/a/memory.max": 102_000_000}, V1 | {"sys/fs/cgroup/memory/memory.limit_in_bytes": 102_000_000}])
+@pytest.mark.parametrize(
+    "files",
+    [
+        V2 | {"sys/fs/cgroup/a/memory.max": 102_000_000},
+        V1 | {"sys/fs/cgroup/memory/memory.limit_in_bytes": 102_000_000},
+    ],
+)
 def test_a_model_that_does_not_fit_is_refused(device, bundle, files):
     device(files)
     with pytest.raises(everlite.Error, match=r"needs 105 MB .* 4 for a full cache.* has 102 MB; use a lower context"):

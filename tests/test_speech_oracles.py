@@ -143,7 +143,9 @@ def test_two_mixed_speakers_are_told_apart(spoken):
             at += len(samples) - 6400 - 3200
         heard = model.transcribe(mix, speakers=active).words
         for who, name in enumerate(dict.fromkeys(word.speaker for word in heard)):
-            errors += digits.word_errors(said[who], [word.text for word in heard if word.speaker == name]) - len(said[who])
+            errors += digits.word_errors(said[who], [word.text for word in heard if word.speaker == name]) - len(
+                said[who]
+            )
         errors, count = errors + sum(map(len, said)), count + sum(map(len, said))
     print(f"word error rate of two mixed speakers: {errors / count:.1%}")
     assert errors / count < 0.5  # with the tags ignored or swapped, it would be about 100%

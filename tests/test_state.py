@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import everlite
 import tiny
+from tiny_speech import sound
 
 pytestmark = pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
 
@@ -147,6 +148,18 @@ def test_format_1_still_opens(tmp_path):
     assert session.messages == expected["messages"]
     assert session.evictions > 0
     np.testing.assert_allclose(session.logits([104, 105])[-1, :16], expected["logits"], atol=0.1)
+
+
+@pytest.mark.parametrize("kind", ["drafted", "static", "speech"])
+def test_other_kinds_of_format_1_still_open(tmp_path, kind):
+    expected = json.loads((FIXTURES / "format-1/kinds.json").read_text())[kind]
+    with everlite.load(shutil.copytree(FIXTURES / "format-1" / kind, tmp_path / kind), threads=1) as model:
+        if kind == "speech":
+            assert model.transcribe(sound(2)).tokens == expected
+            return
+        session = model.session()
+        np.testing.assert_allclose(session.logits([104, 105, 33])[-1, :16], expected, atol=1e-3)
+        assert kind == "static" or session.generate([1], 4, draft="dflash", ignore_stop_tokens=True).stats.drafted
 
 
 def test_a_prefix_survives_short_requests_in_between(small):

@@ -62,10 +62,12 @@ def test_the_limits_leave_ordinary_templates_alone():
         "{% for m in messages %}{{ tag(m.role) ~ m.content.split('</think>')[-1].lstrip('\n').replace('a', 'b') }}"
         "{{ '%s/%d' % (loop.last, messages | length) + '{}:'.format(loop.previtem is defined) + '-' * 2 }}"
         "{% for k, v in m.items() %}{{ ', '.join([k, v[:2] | trim]) | indent(2, true) }}{% else %}!{% endfor %}"
-        "{% endfor %}{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='role') | join('|') }}{{ n.last }}"
-        "{% for x in [[1, [2]], 3] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}"
+        "{% endfor %}{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='role') | join('|') }}"
+        "{{ n.last }}{% for x in [[1, [2]], 3] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}"
     )
-    messages = [{"role": ["user", "assistant"][i % 2], "content": f"{i} a</think>\n" + "word " * 200} for i in range(2000)]
+    messages = [
+        {"role": ["user", "assistant"][i % 2], "content": f"{i} a</think>\n" + "word " * 200} for i in range(2000)
+    ]
     expected = ImmutableSandboxedEnvironment().from_string(source).render(messages=messages)
     assert ChatTemplate(source, {}).render(messages, {}) == expected
 
@@ -76,7 +78,12 @@ def turns(source):
 
 def test_turns_of_chatml():
     found = turns(tiny.TEMPLATE)
-    assert (found.start, found.default_system, found.answer, found.trim) == ("<s>", "", "<|im_start|>assistant\n", False)
+    assert (found.start, found.default_system, found.answer, found.trim) == (
+        "<s>",
+        "",
+        "<|im_start|>assistant\n",
+        False,
+    )
     for role in ("system", "user", "assistant"):
         assert getattr(found, role) == Affixes(f"<|im_start|>{role}\n", "<|im_end|>\n")
 
@@ -86,9 +93,17 @@ def test_turns_with_a_default_system_prompt_that_is_the_only_one():
         "Be kind. {% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}"
         "[{{ m.role }}]{{ m.content | trim }};{% endfor %}{{ '[assistant]Well' if add_generation_prompt }}"
     )
-    assert (found.default_system, found.system, found.answer, found.trim) == ("Be kind. ", None, "[assistant]Well", True)
+    assert (found.default_system, found.system, found.answer, found.trim) == (
+        "Be kind. ",
+        None,
+        "[assistant]Well",
+        True,
+    )
 
 
-@pytest.mark.parametrize("source", ["{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}", "{{ messages[-1].content }}", "{{", ""])
+@pytest.mark.parametrize(
+    "source",
+    ["{% for m in messages %}{{ loop.index }}. {{ m.content }}{% endfor %}", "{{ messages[-1].content }}", "{{", ""],
+)
 def test_a_template_that_prefixes_cannot_express_has_no_turns(source):
     assert turns(source) is None

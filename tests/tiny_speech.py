@@ -143,7 +143,9 @@ def write_checkpoint(folder, prompted, full_size=False):
     weights["encoder.subsampling.conv_in.weight"] /= 6 if prompted else 30
     weights["decoder.decoder_projector.weight"] *= 0.1 if full_size else 3
     write_json(folder / "config.json", config)
-    write_processor(folder, pieces, config["encoder_config"]["num_mel_bins"], lookaheads, LANGUAGES if prompted else None)
+    write_processor(
+        folder, pieces, config["encoder_config"]["num_mel_bins"], lookaheads, LANGUAGES if prompted else None
+    )
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     bundle = everlite_export.export(folder, weights="int8" if full_size else "float32")
     with everlite.load(bundle, threads=1) as model:
@@ -153,7 +155,9 @@ def write_checkpoint(folder, prompted, full_size=False):
     weights["encoder_projector.bias"] = (weights["encoder_projector.bias"] - mean) / spread
     logits = ((frames - mean) / spread).clip(0) @ weights["joint.head.weight"].T
     weights["joint.head.bias"], logits = -logits.mean(axis=0), logits - logits.mean(axis=0)
-    weights["joint.head.bias"][-1] += np.quantile(logits[:, :-1].max(axis=1) - logits[:, -1], 0.84 if full_size else 0.75)
+    weights["joint.head.bias"][-1] += np.quantile(
+        logits[:, :-1].max(axis=1) - logits[:, -1], 0.84 if full_size else 0.75
+    )
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 

@@ -95,9 +95,11 @@ def main(archive):
         mels, tokens, ends = zip(*pool[step % 4 * BATCH :][:BATCH], strict=True)
         features = np.array([np.pad(m, [(0, len(mels[-1]) - len(m)), (0, 0)], "edge") for m in mels], np.float32)
         tokens, lookahead = torch.tensor(tokens), int(random.choice(LOOKAHEADS))
-        history = torch.nn.functional.pad(tokens, (1, 0), value=BLANK)
+        # Earlier words stand before these, or the predictor would learn to stop after LENGTH of them.
+        earlier = torch.randint(1, BLANK, (BATCH, max(0, int(random.integers(-4, 10)))))
+        history = torch.nn.functional.pad(torch.cat([earlier, tokens], 1), (1, 0), value=BLANK)
         logits = model(torch.from_numpy(features), decoder_input_ids=history, num_lookahead_tokens=lookahead).logits
-        loss = transducer_loss(logits, tokens, torch.tensor(ends))
+        loss = transducer_loss(logits[:, :, -LENGTH - 1 :], tokens, torch.tensor(ends))
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)

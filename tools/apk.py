@@ -75,7 +75,9 @@ def build(output: Path) -> None:
             for file in [contents / "classes.dex", *sorted(contents.rglob("*.so"))]:
                 apk.write(file, file.relative_to(contents), zipfile.ZIP_DEFLATED, 1)
         run(tools.folder / "zipalign", "4", work / "plain.apk", work / "app.apk")
-        run(tools.folder / "apksigner", "sign", "--ks", _debug_key(), "--ks-pass", f"pass:{_PASSWORD}", work / "app.apk")
+        run(
+            tools.folder / "apksigner", "sign", "--ks", _debug_key(), "--ks-pass", f"pass:{_PASSWORD}", work / "app.apk"
+        )
         output.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(work / "app.apk", output)
 

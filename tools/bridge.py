@@ -31,5 +31,5 @@ def build_libraries(folder: Path, target: str, platform: str, clang: str | Path 
         run(*compile_c, scratch / "dl.c", f"-Wl,-soname,{system}", "-o", scratch / system)
         headers = [scratch, *(path.parent for path in (jdk() / "include").rglob("jni*.h"))]
         checks = ["-Wall", "-Werror", "-fno-stack-protector", "-Wl,--no-undefined,-z,max-page-size=16384"]
-        inputs = [*(f"-I{path}" for path in headers), SOURCES / "main/cpp/bridge.c", scratch / system]
+        inputs: list[str | Path] = [*(f"-I{path}" for path in headers), SOURCES / "main/cpp/bridge.c", scratch / system]
         run(*compile_c, *checks, *inputs, "-Wl,-soname,libeverlite.so", "-o", folder / "libeverlite.so")

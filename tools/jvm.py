@@ -19,7 +19,13 @@ class Core:
     def __init__(self, scratch: Path, processor: str | None = None) -> None:
         machine, libraries = "aarch64" if processor else platform.machine(), scratch / "lib"
         build_libraries(libraries, f"{machine}-linux-gnu", f"manylinux_2_27_{machine}")
-        run(jdk() / "bin/javac", "-d", scratch / "classes", *SOURCES.glob("*/java/org/everlite/core/*.java"))
+        run(
+            jdk() / "bin/javac",
+            "--release=17",
+            "-d",
+            scratch / "classes",
+            *SOURCES.glob("*/java/org/everlite/core/*.java"),
+        )
         java = [str(jdk() / "bin/java")]
         if processor:
             java = [*sysroot.emulated(processor, "usr/lib/jvm/java-17-openjdk-arm64/bin/java"), "-Xint"]

@@ -1,5 +1,6 @@
 """An ARM64 Debian with Python, a JVM and everlite's dependencies, to run under qemu as one of three processors."""
 
+import compileall
 import os
 import tomllib
 from pathlib import Path
@@ -18,12 +19,16 @@ _PLATFORMS = ["manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014
 
 
 def _system() -> Path:
-    return cached("arm64", _PACKAGES, lambda folder: unpack_debs(folder, "bookworm", "arm64", _PACKAGES, True))
+    def fill(folder: Path) -> None:
+        unpack_debs(folder, "bookworm", "arm64", _PACKAGES, dependencies=True)
+        compileall.compile_dir(folder / "usr/lib/python3.11", quiet=2)  # the guest would be far slower at it
+
+    return cached("arm64", _PACKAGES, fill)
 
 
 def _wheels() -> Path:
     wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    return cached("wheels", wanted, lambda f: pip("install", _PLATFORMS, "--no-compile", "--target", f, *wanted))
+    return cached("wheels", wanted, lambda f: pip("install", _PLATFORMS, "--target", f, *wanted))
 
 
 def _root(processor: str) -> Path:

@@ -122,4 +122,6 @@ def main() -> None:
         flags.FLAGS(argv[:1])
         return argv
 
+    if sys.getfilesystemencoding() == "ascii":  # a C locale, in which arguments with accents would be misread
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     app.run(_main, flags_parser=leave_flags_to_the_command)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from os.path import commonprefix
 
 from everlite import Error
+from everlite._engine.memory import common_prefix
 from everlite._store.manifest import TEMPLATE, Affixes, TurnFormat
 from everlite._text.settings import TextSettings
 from everlite._text.template import ChatTemplate
@@ -26,6 +26,10 @@ def _markup(template: ChatTemplate, *roles: str, answer: bool = True) -> list[st
     return re.split(rf"{_MARK}\d", _rendered(template, roles, [f"{_MARK}{i}" for i in range(len(roles))], answer))
 
 
+def _shared(a: str, b: str) -> str:
+    return a[: common_prefix([*map(ord, a)], [*map(ord, b)])]
+
+
 def _agrees(template: ChatTemplate, turns: TurnFormat, roles: Sequence[str]) -> bool:
     texts, result = [f" Line {i}.\n\nÉ, <b> " for i in range(len(roles))], turns.start
     result += turns.default_system * (roles[0] != "system")
@@ -41,8 +45,8 @@ def turn_format(settings: TextSettings) -> TurnFormat | None:
     template = ChatTemplate(source.decode("utf-8-sig", "replace") if source else None, settings.special_tokens)
     try:
         opening, to_assistant, to_user, ending = _markup(template, "user", "assistant", "user")
-        user_suffix = commonprefix([to_assistant, _markup(template, "user", answer=False)[-1]])
-        assistant_suffix = commonprefix([to_user, _markup(template, "user", "assistant", answer=False)[-1]])
+        user_suffix = _shared(to_assistant, _markup(template, "user", answer=False)[-1])
+        assistant_suffix = _shared(to_user, _markup(template, "user", "assistant", answer=False)[-1])
         user = Affixes(to_user.removeprefix(assistant_suffix), user_suffix)
         assistant = Affixes(to_assistant.removeprefix(user_suffix), assistant_suffix)
         start = bos if opening.startswith(bos := settings.special_tokens.get("bos_token", "")) else ""

@@ -182,7 +182,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
             return bool(_METHODS.fullmatch(attr))
         return super().is_safe_attribute(obj, attr, value)
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         budget, method = _budget.get(), getattr(function, "__wrapped__", function)
         others = [*arguments, *(value for key, value in named.items() if not key.endswith("_vars"))]
         if isinstance(text := getattr(method, "__self__", None), str):
@@ -196,7 +196,9 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         if operator == "%" and isinstance(left, str):
             budget.foresee("format", left, [right])
         for value, times in [(left, right), (right, left)] if operator == "*" else []:
-            budget.spend(budget.weight(value) * times if isinstance(value, Collection) and isinstance(times, int) else 0)
+            budget.spend(
+                budget.weight(value) * times if isinstance(value, Collection) and isinstance(times, int) else 0
+            )
         if operator == "**" and abs(right) > 64:
             raise OverflowError("it makes too large a number")
         return budget.made(super().call_binop(context, operator, left, right))

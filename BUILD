@@ -1,0 +1,107 @@
+load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
+
+package(default_visibility = ["//visibility:public"])
+
+py_library(
+    name = "everlite_runtime",
+    srcs = glob(["runtime/everlite/**/*.py"]),
+    imports = ["runtime"],
+    deps = [
+        "@pypi//ai_edge_litert",
+        "@pypi//flatbuffers",
+        "@pypi//jinja2",
+        "@pypi//numpy",
+        "@pypi//safetensors",
+        "@pypi//tokenizers",
+    ],
+)
+
+py_library(
+    name = "everlite_export",
+    srcs = glob(["export/everlite_export/**/*.py"]),
+    imports = ["export"],
+    deps = [
+        ":everlite_runtime",
+        "@pypi//huggingface_hub",
+        "@pypi//ml_dtypes",
+        "@pypi//tqdm",
+    ],
+)
+
+# With the serve, speech and litertlm extras.
+py_library(
+    name = "everlite_cli",
+    srcs = glob(["cli/everlite_cli/**/*.py"]),
+    data = ["cli/everlite_cli/server/chat.html"],
+    imports = ["cli"],
+    deps = [
+        ":everlite_export",
+        "@pypi//absl_py",
+        "@pypi//av",
+        "@pypi//litert_lm_builder",
+        "@pypi//llguidance",
+        "@pypi//protobuf",
+        "@pypi//pydantic",
+        "@pypi//python_multipart",
+        "@pypi//sentencepiece",
+        "@pypi//sounddevice",
+        "@pypi//soundfile",
+        "@pypi//soxr",
+        "@pypi//starlette",
+        "@pypi//uvicorn",
+        "@pypi//websockets",
+    ],
+)
+
+py_binary(
+    name = "everlite",
+    srcs = ["cli/everlite_cli/__main__.py"],
+    legacy_create_init = False,
+    main = "cli/everlite_cli/__main__.py",
+    deps = [":everlite_cli"],
+)
+
+py_binary(
+    name = "export_model",
+    srcs = ["export/export_model.py"],
+    legacy_create_init = False,
+    deps = [
+        ":everlite_export",
+        "@pypi//absl_py",
+    ],
+)
+
+# One target for each file that has tests of the quick kind, such as //:test_eviction.
+[
+    py_test(
+        name = file.removeprefix("tests/").removesuffix(".py"),
+        srcs = glob(["tests/*.py"]),
+        args = [file],
+        data = glob([
+            "examples/*.py",
+            "tests/fixtures/**",
+        ]) + [
+            "export/export_model.py",
+            "pyproject.toml",
+        ],
+        legacy_create_init = False,
+        main = "tests/bazel_main.py",
+        deps = [
+            ":everlite_cli",
+            "@pypi//hypothesis",
+            "@pypi//openai",
+            "@pypi//pytest",
+        ],
+    )
+    for file in glob(
+        ["tests/test_*.py"],
+        exclude = ["tests/test_%s.py" % name for name in [
+            "*_oracles",
+            "android",
+            "emulated",
+            "faults",
+            "page",
+            "transformers",
+        ]],
+    )
+]

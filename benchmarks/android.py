@@ -1,0 +1,40 @@
+"""The Android app's Java core on this machine's JVM, against the Python runtime. It needs a JDK, clang and lld."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from absl import app
+
+import everlite
+from common import CONTEXT, THREADS, exported, interleaved, print_machine, print_table
+
+sys.path.append(str(Path(__file__).parents[1] / "tools"))
+from jvm import Core
+
+_MESSAGE, _TOKENS = "Write a long story about a lighthouse keeper.", 128
+
+
+def main(_: list[str]) -> None:
+    model = everlite.load(exported(), CONTEXT, threads=THREADS.value)
+    with tempfile.TemporaryDirectory() as scratch, Core(Path(scratch)) as core:
+        core("open", bundle=model.path, context=CONTEXT, threads=THREADS.value)
+
+        def java() -> float:
+            core("clear")
+            return float(core("answer", message=_MESSAGE, tokens=_TOKENS)["rate"])
+
+        def python() -> float:
+            return (
+                model.session()
+                .generate([{"role": "user", "content": _MESSAGE}], _TOKENS, draft="off")
+                .stats.decode_rate
+            )
+
+        ours, base = interleaved({"Java": java, "Python": python}).values()
+    print_table(["Tokens a second", "Java", "Python"], [["Decode", f"{ours:.0f} ({ours / base:.2f}x)", f"{base:.0f}"]])
+    print_machine()
+
+
+if __name__ == "__main__":
+    app.run(main)

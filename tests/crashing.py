@@ -1,0 +1,94 @@
+"""Stops one job at each of its writes, in a forked process, and checks what is left: crashing.py JOB FAULT FOLDER
+
+It is a script so that it forks a process with no threads. FOLDER has two checkpoints, `old` and `new`.
+"""
+
+import errno
+import itertools
+import os
+import resource
+import shutil
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+import everlite
+import everlite_export._pipeline
+from everlite._store import files
+
+WRITES = {"write", "fsync", "rename", "replace", "mkdir"}
+job, fault, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+bundle, saved, home = folder / "out/bundle", folder / "out/session", folder / "home"
+os.environ["EVERLITE_HOME"] = str(home)
+files._GRACE_SECONDS = -1
+everlite._native.machine.default_threads = lambda: 1
+
+
+def export(name):
+    everlite_export.export(folder / name, bundle, "float32")
+
+
+def answer():
+    with everlite.load(bundle) as model:
+        return model.generate([1, 2], 5).tokens
+
+
+def save(name):
+    with everlite.load(bundle) as model:
+        (session := model.session()).feed(list(name.encode()))
+        session.save(saved)
+
+
+def restored():
+    with everlite.load(bundle) as model:
+        return model.restore(saved).tokens
+
+
+def pack(name):
+    shutil.rmtree(home / "packed", ignore_errors=True) if name == "old" else answer()
+
+
+def arm(n):
+    """Native code writes the weight cache, and a limit on a file's size stops that too."""
+    if fault == "size":
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (n * 30_000, n * 30_000))
+    writes = itertools.count()
+
+    def watch(_, event, function):
+        if event == "c_call" and function.__name__ in WRITES and next(writes) == n:
+            if fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            os.write(mark, b"!")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    sys.setprofile(None if fault == "size" else watch)
+
+
+work, state = {"export": (export, answer), "save": (save, restored), "pack": (pack, answer)}[job]
+export("old")
+states = [(work(name), state())[1] for name in ("new", "old")]
+assert job == "pack" or states[0] != states[1]
+mark = os.open(folder / "mark", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+for n in itertools.count():
+    work("old")
+    assert job == "pack" or not list(folder.rglob(".everlite-partial-*")), n
+    if not (child := os.fork()):
+        try:
+            arm(n)
+            work("new")
+        except everlite.Error as error:
+            os._exit(0 if "No space left" in str(error) else print(error, file=sys.stderr) or 1)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -signal.SIGKILL, -signal.SIGXFSZ), (n, status)
+    assert state() in states, n
+    assert job != "pack" or not list(folder.rglob(".everlite-partial-*")), n
+    if not status and os.fstat(mark).st_size <= n:
+        break
+print(n)
