@@ -16,7 +16,7 @@ EXPORTS = {
     "int8-calibrated": ["--calibrate"],
     "int4": ["--weights=int4"],
 }
-MOST_KL = {"int8": 0.005, "int8-calibrated": 0.0035, "int4": 0.11}
+TARGETS = {"int8": (0.005, 150), "int8-calibrated": (0.0035, 150), "int4": (0.11, 95)}  # the most KL, and MB
 
 
 def main(_: list[str]) -> None:
@@ -30,15 +30,16 @@ def main(_: list[str]) -> None:
             *command, "eval", folders[name], str(TEXT.value), "--reference", folders["float32"], "--json"
         ).output
         report = json.loads(output[output.index("{") :])
-        if MODEL.value == MODEL.default and report["kl"] > MOST_KL[name]:
-            sys.exit(f"{name} has a KL of {report['kl']:.4f}, over its target of {MOST_KL[name]}")
+        megabytes = everlite.describe_bundle(folders[name]).size / 1e6
+        if MODEL.value == MODEL.default and (report["kl"] > TARGETS[name][0] or megabytes > TARGETS[name][1]):
+            sys.exit(f"{name} has a KL of {report['kl']:.4f} and {megabytes:.0f} MB; its targets are {TARGETS[name]}")
         rows.append(
             [
                 name,
                 f"{report['kl']:.4f} ± {report['kl_error']:.4f}",
                 f"{report['same_top_token']:.1%}",
                 f"{report['perplexity']:.2f} (float32: {report['reference_perplexity']:.2f})",
-                f"{everlite.describe_bundle(folders[name]).size / 1e6:.0f}",
+                f"{megabytes:.0f}",
                 f"{cost.seconds:.0f} s, {cost.megabytes:.0f} MB",
             ]
         )

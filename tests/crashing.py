@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import everlite
@@ -18,6 +19,7 @@ import everlite_export._pipeline
 from everlite._store import files
 
 WRITES = {"write", "fsync", "rename", "replace", "mkdir"}
+REPEATS = int(os.environ.get("EVERLITE_FUZZ", 1)) ** 2 * 2  # of a write in a loop
 job, fault, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 bundle, saved, home = folder / "out/bundle", folder / "out/session", folder / "home"
 os.environ["EVERLITE_HOME"] = str(home)
@@ -55,10 +57,13 @@ def arm(n):
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (n * 30_000, n * 30_000))
-    writes = itertools.count()
+    writes, seen = itertools.count(), Counter()
 
-    def watch(_, event, function):
-        if event == "c_call" and function.__name__ in WRITES and next(writes) == n:
+    def watch(frame, event, function):
+        if event != "c_call" or function.__name__ not in WRITES:
+            return
+        seen[place := (frame.f_lineno, frame.f_back.f_lineno)] += 1
+        if seen[place] <= REPEATS and next(writes) == n:
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             os.write(mark, b"!")

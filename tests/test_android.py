@@ -151,6 +151,8 @@ def test_the_screen(core, make, make_drafted, speech, bundle, tmp_path):
         assert saying in state["error"] and state["messages"] == 2
     assert core("screen", clear=True)["held"] == 0
     assert core("screen")["model"] == stopped["model"]  # the first import is still whole
+    assert core("screen", **{"import": with_fields(width=32)})["error"] is None
+    assert "disagree about a shape" in core("screen", message="Hi")["error"]
 
 
 def test_a_tokenizer_saved_for_training(core, tmp_path):

@@ -215,10 +215,10 @@ def test_smollm2_int8_cache_adds_little_even_after_a_thousand_evictions(smollm2,
     assert 0 < kl(*(session.logits(ids[-512:]) for session in sessions)) < 0.001
 
 
-@pytest.mark.parametrize(("weights", "most_kl", "megabytes"), [("int8", 0.005, 150), ("int4", 0.11, 95)])
-def test_smollm2_quantised(smollm2, data, weights, most_kl, megabytes):
-    bundle, flags = smollm2(weights=weights), ["--reference", smollm2(weights="float32"), "--json"]
+def test_smollm2_quantised(smollm2, data):
+    """benchmarks/quality.py holds the calibrated exports to their targets, as each takes minutes."""
+    bundle, flags = smollm2(), ["--reference", smollm2(weights="float32"), "--json"]
     report = json.loads(command("eval", bundle, data / "text/time-machine.txt", *flags).stdout)
     assert report["reference_perplexity"] == pytest.approx(22.034, abs=0.001)  # as llama.cpp measures it
-    assert report["kl"] <= most_kl
-    assert everlite.describe_bundle(bundle).size <= megabytes * 1e6
+    assert report["kl"] <= 0.005
+    assert everlite.describe_bundle(bundle).size <= 150e6

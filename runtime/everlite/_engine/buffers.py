@@ -21,11 +21,11 @@ class Bank:
 
     @functools.cached_property
     def tensors(self) -> list[Tensors]:
-        stacks = {"{}_{}": self.values, "{}_scale_{}": self.scales}
+        stacks = {"{}_{}": (self.values, 2), "{}_scale_{}": (self.scales, 3)}  # with the axis of the slots
         kinds = [self.layout.prefix + kind for kind in "kv"]
         return [
-            Tensors([name.format(kind, layer) for kind in kinds for layer in self.layout.layers], stack)
-            for name, stack in stacks.items()
+            Tensors([name.format(kind, layer) for kind in kinds for layer in self.layout.layers], stack, (0, slots))
+            for name, (stack, slots) in stacks.items()
             if stack is not None
         ]
 

@@ -44,10 +44,10 @@ class _Rows:
             shapes["captures"] = (manifest.width * len(manifest.captures) if manifest.captures else 1,)
             for b in manifest.banks:
                 shapes[f"new_{b.prefix}kv_{b.index}"] = 2 * len(b.layers), b.cache.heads, b.cache.head_size
-        outputs = {name: Tensors.zeros([name], (count, *shape)) for name, shape in shapes.items()}
-        tokens = Tensors.zeros(["tokens"], (count,), np.int32)
+        outputs = {name: Tensors.zeros([name], (count, *shape), free=[0]) for name, shape in shapes.items()}
+        tokens = Tensors.zeros(["tokens"], (count,), np.int32, free=[0])
         angles = [
-            Tensors.zeros([f"{prefix}cos_{index}", f"{prefix}sin_{index}"], (count, len(rotary.frequencies)))
+            Tensors.zeros([f"{prefix}cos_{index}", f"{prefix}sin_{index}"], (count, len(rotary.frequencies)), free=[0])
             for prefix, cache in manifest.caches.items()
             for index, rotary in enumerate(cache.rotaries)
         ]
@@ -151,8 +151,9 @@ class Executor:
                 bindings.clear()
             prefix = DRAFTER if signature == "draft" else ""
             rows = self._rows(block.lanes * count, bool(prefix))
+            free = (2, 3) if signature == "prefill" else (0, 3)
             masks = {
-                at: Tensors.zeros([f"{prefix}mask_{bank.index}"], (block.lanes, 1, count, block.slots[at] + count))
+                at: Tensors.zeros([f"{prefix}mask_{bank.index}"], (block.lanes, 1, count, block.slots[at] + count), free=free)
                 for at, bank in enumerate(self._banks)
                 if bank.prefix == prefix
             }
@@ -163,6 +164,6 @@ class Executor:
 
 
 def _bind_head(model: CompiledModel, manifest: Manifest, count: int) -> tuple[Array, Array, Call]:
-    hidden = Tensors.zeros(["hidden"], (count, manifest.width))
-    logits = Tensors.zeros(["logits"], (count, manifest.vocabulary))
+    hidden = Tensors.zeros(["hidden"], (count, manifest.width), free=[0])
+    logits = Tensors.zeros(["logits"], (count, manifest.vocabulary), free=[0])
     return hidden.stack[0], logits.stack[0], model.bind("head", [hidden, logits])

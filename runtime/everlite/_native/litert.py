@@ -130,24 +130,36 @@ def stderr_to_log() -> Iterator[None]:
                     log.debug("%s", line)
 
 
-def _names(kind: str, signature: c_void_p) -> list[str]:
-    count, name = c_size_t(), c_char_p()
-    _call(f"GetNumSignature{kind}s", signature, byref(count))
-    names = []
-    for index in range(count.value):
-        _call(f"GetSignature{kind}Name", signature, c_size_t(index), byref(name))
-        names.append((name.value or b"").decode())
-    return names
+# A tensor's element type, and its sizes. Of a buffer, -1 is an axis that the graph lets vary.
+_Form = tuple[int, tuple[int, ...]]
+
+
+def _declared(side: str, signature: c_void_p) -> dict[str, _Form]:
+    count, name, kind, forms = c_size_t(), c_char_p(), _TensorType(), {}
+    _call(f"GetNumSignature{side}s", signature, byref(count))
+    for index in map(c_size_t, range(count.value)):
+        _call(f"GetSignature{side}Name", signature, index, byref(name))
+        _call("GetRankedTensorType", _create(f"GetSignature{side}TensorByIndex", signature, index), byref(kind))
+        forms[(name.value or b"").decode()] = kind.element, tuple(kind.dimensions[: kind.rank & 0x7F])
+    return forms
+
+
+@functools.lru_cache(64)
+def _fits(given: _Form, declared: _Form) -> bool:
+    alike = (given[0], len(given[1])) == (declared[0], len(declared[1]))
+    return alike and all(size in (wanted, -1) for size, wanted in zip(given[1], declared[1], strict=True))
 
 
 class Tensors:
     """LiteRT's views of the items of a stack from `zeros`. They share its memory, and keep it alive."""
 
-    def __init__(self, names: Sequence[str], stack: Array) -> None:
+    def __init__(self, names: Sequence[str], stack: Array, free: Sequence[int] = ()) -> None:
+        """`free` are the axes of an item that may differ from the graph's."""
         assert len(names) == len(stack) and stack[0].flags.c_contiguous
         self.stack = stack
         shape = stack.shape[1:]
-        kind = byref(_TensorType(_ELEMENT_TYPES[stack.dtype.name], len(shape), (c_int32 * 8)(*shape)))
+        self.form = _ELEMENT_TYPES[stack.dtype.name], tuple(-1 if a in free else n for a, n in enumerate(shape))
+        kind = byref(_TensorType(self.form[0], len(shape), (c_int32 * 8)(*shape)))
         start, step, size = stack.ctypes.data, stack.strides[0], c_size_t(stack[0].nbytes)
         self.handles = {
             name: _create("CreateTensorBufferFromHostMemory", kind, c_void_p(start + index * step), size, None)
@@ -156,8 +168,8 @@ class Tensors:
         weakref.finalize(self, _destroy, [("TensorBuffer", h) for h in self.handles.values()]).atexit = False
 
     @classmethod
-    def zeros(cls, names: Sequence[str], shape: Sequence[int], dtype: DTypeLike = np.float32) -> "Tensors":
-        return cls(names, zeros(len(names), shape, dtype))
+    def zeros(cls, names: Sequence[str], shape: Sequence[int], dtype: DTypeLike = np.float32, free: Sequence[int] = ()) -> "Tensors":
+        return cls(names, zeros(len(names), shape, dtype), free)
 
 
 class CompiledModel:
@@ -191,8 +203,8 @@ class CompiledModel:
                 _call("AddOpaqueOptions", options, _create("CreateOpaqueOptions", name, self._settings, _keep_payload))
             self._compiled = self._own("CompiledModel", "CreateCompiledModel", environment, model, options)
 
-        # Signature name -> its index, and its input and output names in LiteRT's order.
-        self.signatures: dict[str, tuple[int, list[str], list[str]]] = {}
+        # Signature name -> its index, and its inputs and its outputs in LiteRT's order.
+        self.signatures: dict[str, tuple[int, dict[str, _Form], dict[str, _Form]]] = {}
         count, key = c_size_t(), c_char_p()
         _call("GetNumModelSignatures", model, byref(count))
         for index in range(count.value):
@@ -200,8 +212,8 @@ class CompiledModel:
             _call("GetSignatureKey", signature, byref(key))
             self.signatures[(key.value or b"").decode()] = (
                 index,
-                _names("Input", signature),
-                _names("Output", signature),
+                _declared("Input", signature),
+                _declared("Output", signature),
             )
 
     def _own(self, kind: str, function: str, *arguments: object) -> c_void_p:
@@ -213,17 +225,23 @@ class CompiledModel:
         return Call(self, signature, tensors)
 
 
+def _disagreement(name: str) -> Error:
+    return Error(f"the graph and its manifest disagree about {name!r:.60}; export the model again")
+
+
 class Call:
     """One signature with its buffers. Calling it runs the graph, with the GIL released."""
 
     def __init__(self, model: CompiledModel, signature: str, tensors: Sequence[Tensors]) -> None:
         self._model, self._tensors = model, tensors
-        handles = {name: handle for group in tensors for name, handle in group.handles.items()}
-        try:
-            index, *sides = model.signatures[signature]
-            inputs, outputs = ((c_void_p * len(names))(*(handles[name] for name in names)) for names in sides)
-        except KeyError as error:
-            raise Error(f"the graph and its manifest disagree about {error}; export the model again") from None
+        groups = {name: group for group in tensors for name in group.handles}
+        if signature not in model.signatures:
+            raise _disagreement(signature)
+        index, *sides = model.signatures[signature]
+        for name, form in (item for side in sides for item in side.items()):
+            if name not in groups or not _fits(groups[name].form, form):  # LiteRT would read or write out of bounds
+                raise _disagreement(name)
+        inputs, outputs = ((c_void_p * len(side))(*(groups[name].handles[name] for name in side)) for side in sides)
         self._arguments = c_size_t(index), c_size_t(len(inputs)), inputs, c_size_t(len(outputs)), outputs
 
     def __call__(self) -> None:

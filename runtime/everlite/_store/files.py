@@ -31,7 +31,7 @@ def _lock(folder: Path) -> int | None:
     return descriptor
 
 
-def _remove_abandoned(parent: Path) -> None:
+def remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
             begun = any(folder.iterdir()) or time.time() - folder.stat().st_mtime > _GRACE_SECONDS
@@ -44,7 +44,7 @@ def _remove_abandoned(parent: Path) -> None:
 def staging(parent: Path) -> Iterator[Path]:
     """A scratch folder in `parent`, to rename finished work out of. Sweeps up after writers that were killed."""
     parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(parent)
+    remove_abandoned(parent)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     lock = _lock(folder)
     try:

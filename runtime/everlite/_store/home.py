@@ -7,6 +7,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from everlite._store import files
+
 DEFAULT_VARIANT = "int8"
 _PART = r"\w[\w.+-]{0,127}"
 _NAME = re.compile(rf"({_PART})/({_PART})(?::({_PART}))?", re.ASCII)
@@ -41,6 +43,7 @@ def prune_packed() -> None:
     """Removes the weight caches of bundles that are gone or have been replaced."""
     for folder in home().glob("packed/*"):
         with suppress(OSError):
+            files.remove_abandoned(folder)
             notes = [note.read_bytes().split(b"\0")[0] for note in folder.glob("*.checked")]
             if notes and not any(_mentions(Path(os.fsdecode(note), "manifest.json"), folder.name) for note in notes):
                 shutil.rmtree(folder)

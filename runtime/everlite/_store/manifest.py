@@ -187,6 +187,11 @@ class StaticGraph:
         _require(bool(self.keys) and {self.key_axis, self.value_axis} <= {1, 2, 3}, "the cache has no layout")
         complete = all("positions" in signature.inputs for signature in self.signatures.values())
         _require(complete and "decode" in self.signatures, "a signature is incomplete")
+        for signature in self.signatures.values():
+            mask, ids = signature.inputs.get("mask"), signature.inputs.get("embeddings" if self.embedder else "tokens")
+            _require(not mask or mask.shape == [1, 1, signature.rows, self.length], "a mask is misshapen")
+            _require(bool(ids and ids.shape[:2] == [1, signature.rows]), "the tokens are misshapen")
+        _require(any(port.name == "logits" for port in self.signatures["decode"].outputs), "there are no logits")
 
     @property
     def length(self) -> int:
@@ -307,6 +312,7 @@ class MelSettings:
 
     def __post_init__(self) -> None:
         _require(0 < self.bins <= 512 and HOP <= self.window <= self.fft <= 4096, "the mel settings are out of range")
+        _require(0 <= self.preemphasis <= 1, "the pre-emphasis is out of range")
         _require(not self.window % 2 and not self.fft % 2, "the mel window and the FFT must be of even length")
 
 

@@ -13,7 +13,7 @@ typedef struct { int32_t element; uint32_t rank; int32_t dimensions[8]; uint32_t
 typedef struct { int32_t tag, padding, type; int64_t value; } EnvironmentOption;
 typedef struct { jint *ids; size_t count; } Encoded;
 
-enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY_INT = 2, LOG_ERRORS = 3 };
+enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY_INT = 2, LOG_ERRORS = 3, RANK_BITS = 0x7f };
 
 #define SYMBOLS(X) \
   X(int, LiteRtCreateEnvironment, int, EnvironmentOption *, void **) \
@@ -27,6 +27,9 @@ enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY
   X(int, LiteRtGetSignatureKey, void *, const char **) \
   X(int, LiteRtGetSignatureInputName, void *, size_t, const char **) \
   X(int, LiteRtGetSignatureOutputName, void *, size_t, const char **) \
+  X(int, LiteRtGetSignatureInputTensorByIndex, void *, size_t, void **) \
+  X(int, LiteRtGetSignatureOutputTensorByIndex, void *, size_t, void **) \
+  X(int, LiteRtGetRankedTensorType, void *, TensorType *) \
   X(int, LiteRtCreateTensorBufferFromHostMemory, TensorType *, void *, size_t, void *, void **) \
   X(int, LiteRtRunCompiledModel, void *, size_t, size_t, jlong *, size_t, jlong *) \
   X(void, LiteRtDestroyTensorBuffer, void *) \
@@ -98,6 +101,19 @@ NATIVE(jstring, tensorName, jlong model, jint index, jboolean output, jint at) {
   if (LiteRtGetModelSignature((void *)model, index, &signature)) return NULL;
   if ((output ? LiteRtGetSignatureOutputName : LiteRtGetSignatureInputName)(signature, at, &name)) return NULL;
   return JNI(NewStringUTF, name);
+}
+
+NATIVE(jintArray, tensorForm, jlong model, jint index, jboolean output, jint at) {
+  void *signature, *tensor;
+  TensorType kind;
+  if (LiteRtGetModelSignature((void *)model, index, &signature)) return NULL;
+  if ((output ? LiteRtGetSignatureOutputTensorByIndex : LiteRtGetSignatureInputTensorByIndex)(signature, at, &tensor)) return NULL;
+  if (LiteRtGetRankedTensorType(tensor, &kind)) return NULL;
+  jintArray form = JNI(NewIntArray, 1 + (kind.rank & RANK_BITS));
+  if (!form) return NULL;
+  JNI(SetIntArrayRegion, form, 0, 1, &kind.element);
+  JNI(SetIntArrayRegion, form, 1, kind.rank & RANK_BITS, kind.dimensions);
+  return form;
 }
 
 NATIVE(jlong, createTensor, jobject memory, jint bytes, jint element, jintArray shape) {

@@ -31,12 +31,12 @@ final class Bank {
       int layer = members.get(at % layers);
       String kind = at < layers ? "k_" : "v_";
       if (m.layerRotaries[layer] != Manifest.NONE) angles[at % layers] = all[m.layerRotaries[layer]];
-      values[at] = new Tensor(m.int8Cache ? Tensor.Type.INT8 : Tensor.Type.FLOAT32, most * heads * size);
+      values[at] = new Tensor(m.int8Cache ? Tensor.Type.INT8 : Tensor.Type.FLOAT32, most * heads * size, 0, 2);
       named.put(kind + layer, values[at]);
-      if (m.int8Cache) named.put(kind + "scale_" + layer, scales[at] = new Tensor(Tensor.Type.FLOAT32, most * heads));
+      if (m.int8Cache) named.put(kind + "scale_" + layer, scales[at] = new Tensor(Tensor.Type.FLOAT32, most * heads, 0, 3));
     }
-    named.put("mask_" + index, mask = new Tensor(Tensor.Type.FLOAT32, Executor.CHUNK * (most + Executor.CHUNK)));
-    newRows = new Tensor(Tensor.Type.FLOAT32, (long) Executor.CHUNK * values.length * heads * size);
+    named.put("mask_" + index, mask = new Tensor(Tensor.Type.FLOAT32, Executor.CHUNK * (most + Executor.CHUNK), 0, 2, 3));
+    newRows = new Tensor(Tensor.Type.FLOAT32, (long) Executor.CHUNK * values.length * heads * size, 0);
     named.put("new_kv_" + index, newRows);
     keptKeys = new float[layers][ring.keep * heads * size];
     row = new float[values.length * heads * size];

@@ -26,18 +26,18 @@ final class Executor implements AutoCloseable {
     hidden = new float[manifest.width];
     logits = new float[manifest.vocabulary];
     angles = new Angles[manifest.rotaries.size()];
-    named.put("tokens", new Tensor(Tensor.Type.INT32, CHUNK));
-    named.put("hidden", new Tensor(Tensor.Type.FLOAT32, CHUNK * hidden.length));
+    named.put("tokens", new Tensor(Tensor.Type.INT32, CHUNK, 0));
+    named.put("hidden", new Tensor(Tensor.Type.FLOAT32, CHUNK * hidden.length, 0));
     for (int index = 0; index < angles.length; index++) {
       angles[index] = new Angles(manifest.rotaries.get(index), rule.context, manifest.headSize);
-      named.put("cos_" + index, new Tensor(Tensor.Type.FLOAT32, CHUNK * angles[index].frequencies.length));
-      named.put("sin_" + index, new Tensor(Tensor.Type.FLOAT32, CHUNK * angles[index].frequencies.length));
+      named.put("cos_" + index, new Tensor(Tensor.Type.FLOAT32, CHUNK * angles[index].frequencies.length, 0));
+      named.put("sin_" + index, new Tensor(Tensor.Type.FLOAT32, CHUNK * angles[index].frequencies.length, 0));
     }
     for (Map.Entry<Integer, List<Integer>> bank : manifest.banks.entrySet()) {
       banks.add(new Bank(manifest, banks.size(), bank.getValue(), new Ring(rule, bank.getKey()), angles, named));
     }
-    headTensors.put("hidden", new Tensor(Tensor.Type.FLOAT32, hidden.length));
-    headTensors.put("logits", new Tensor(Tensor.Type.FLOAT32, logits.length));
+    headTensors.put("hidden", new Tensor(Tensor.Type.FLOAT32, hidden.length, 0));
+    headTensors.put("logits", new Tensor(Tensor.Type.FLOAT32, logits.length, 0));
     headTensors.get("hidden").reshape(1, hidden.length);
     headTensors.get("logits").reshape(1, logits.length);
     prefill = graph.new Call("prefill", named);

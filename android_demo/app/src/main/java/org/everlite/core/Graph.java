@@ -34,6 +34,7 @@ final class Graph implements AutoCloseable {
     private final List<Tensor> tensors = new ArrayList<>(); // the inputs, then the outputs
     private final ByteBuffer table;
     private final int index, inputs;
+    private boolean checked;
 
     Call(String signature, Map<String, Tensor> named) {
       int at = 0;
@@ -57,6 +58,11 @@ final class Graph implements AutoCloseable {
 
     void run() {
       if (handles[COMPILED] == 0) throw new IllegalStateException("the graph is closed");
+      for (int at = 0; !checked && at < tensors.size(); at++) { // or LiteRT would read or write out of bounds
+        int[] form = Native.tensorForm(handles[MODEL], index, at >= inputs, at < inputs ? at : at - inputs);
+        if (!tensors.get(at).fits(form)) throw disagreement("a shape");
+      }
+      checked = true;
       for (int at = 0; at < tensors.size(); at++) table.putLong(8 * at, tensors.get(at).handle());
       int status = Native.run(handles[COMPILED], index, table, inputs, tensors.size() - inputs);
       if (status != 0) throw new EverliteException("LiteRT failed in a step (status " + status + ").");

@@ -53,6 +53,9 @@ final class Native {
   /** Null past the last. */
   static native String tensorName(long model, int signature, boolean output, int at);
 
+  /** The declared element type, then the sizes. */
+  static native int[] tensorForm(long model, int signature, boolean output, int at);
+
   /** Zero on failure. */
   static native long createTensor(ByteBuffer memory, int bytes, int element, int[] shape);
 

@@ -2,6 +2,7 @@ package org.everlite.core;
 
 import java.nio.ByteBuffer;
 import java.nio.FloatBuffer;
+import java.util.Arrays;
 
 /** Memory that LiteRT reads or writes in place. It is allocated once, and may take any shape that fits. */
 final class Tensor implements AutoCloseable {
@@ -22,9 +23,13 @@ final class Tensor implements AutoCloseable {
   final ByteBuffer bytes;
   final FloatBuffer floats;
   private final long capacity;
+  private final int[] free;
+  private int[] shape;
   private long handle;
 
-  Tensor(Type type, long capacity) {
+  /** {@code free} are the axes that may differ from the graph's, in order. */
+  Tensor(Type type, long capacity, int... free) {
+    this.free = free;
     this.type = type;
     this.capacity = capacity;
     bytes = Native.allocate(capacity * type.bytes);
@@ -36,8 +41,18 @@ final class Tensor implements AutoCloseable {
     for (int side : shape) size *= side;
     if (size > capacity) throw new IllegalArgumentException("the shape does not fit the tensor");
     close();
+    this.shape = shape;
     handle = Native.createTensor(bytes, (int) size * type.bytes, type.code, shape);
     if (handle == 0) throw new EverliteException("LiteRT refused a buffer.");
+  }
+
+  /** form: what {@link Native#tensorForm} gives. */
+  boolean fits(int[] form) {
+    if (form == null || form[0] != type.code || form.length != 1 + shape.length) return false;
+    for (int axis = 0; axis < shape.length; axis++) {
+      if (shape[axis] != form[1 + axis] && Arrays.binarySearch(free, axis) < 0) return false;
+    }
+    return true;
   }
 
   long handle() {
