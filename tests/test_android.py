@@ -36,7 +36,7 @@ def core(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def arm_core(tmp_path_factory):
-    with Core(tmp_path_factory.mktemp("jvm"), "cortex-a72") as started:
+    with Core(tmp_path_factory.mktemp("jvm"), "cortex-a76") as started:  # this Linux build needs atomics
         yield started
 
 

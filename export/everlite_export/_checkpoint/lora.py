@@ -31,7 +31,7 @@ class MergedFiles(TensorFiles):
             raise Error(f"the adapter {source.name} has no {missing[0]}; give a PEFT adapter saved as safetensors")
         super().__init__(base.paths)
         self._adapter = TensorFiles([folder / _WEIGHTS])
-        self._config = c = Config(read_json(folder / _CONFIG), _CONFIG)
+        c = Config(read_json(folder / _CONFIG), _CONFIG)
         c.choice("peft_type", ["LORA"], "LORA")
         # Other starting points, such as PiSSA's, also change the base weights.
         c.choice("init_lora_weights", [True, False, "gaussian", "eva", "orthogonal"], True)
