@@ -66,9 +66,11 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         compared = values.reference or values.reference_keep is not None
         wanted = [(name, values.keep), (values.reference or name, keep)][: 1 + bool(compared)]
         loaded = [stack.enter_context(models.load(model, values, keep=kept)) for model, kept in wanted]
-        if len({(everlite.describe_bundle(m.path).vocabulary, *m.tokenizer.encode(text[:10_000])) for m in loaded}) > 1:
+        # Another exporter's file may add a start token of its own. Both models read the reference's ids.
+        samples = [m.tokenizer.encode(text[:10_000], add_special_tokens=False) for m in loaded]
+        if samples[0] != samples[-1] or len({everlite.describe_bundle(m.path).vocabulary for m in loaded}) > 1:
             raise everlite.Error("the reference has another tokenizer; compare exports of the same checkpoint")
-        pieces, scores = _pieces(loaded[0], text, values), scoring.Scores()
+        pieces, scores = _pieces(loaded[-1], text, values), scoring.Scores()
         with tqdm(desc="Scoring", total=sum(map(len, pieces)), unit=" tokens", leave=False, disable=None) as progress:
             for piece in pieces:
                 scoring.score(scores, loaded, piece, 0 if values.stream else len(piece) // 2, progress.update)

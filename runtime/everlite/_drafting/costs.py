@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from time import perf_counter as clock
 
 _ROW, _GUESS = 0.15, 0.15  # assumed until measured, as shares of a plain step of one session
+# A size that has not run lately starts with a change of shape, which takes most of a step. A run of drafts shares that.
+_COLD, _WARM_FOR = 0.5, 8
 _RATE, _WIDEST_SWING, _FRESH_FOR, _STALE_AFTER = 0.2, 1.25, 12, 96
 
 
@@ -25,6 +27,8 @@ class Costs:
         self._ratios: dict[tuple[int, int], float] = {}
         self._plain, self._plain_sessions, self._age = 0.0, 0, 0
         self._first_of_run = False
+        self._steps = 0
+        self._warm_until: dict[tuple[int, int], int] = {}
 
     @property
     def stale(self) -> bool:
@@ -34,11 +38,17 @@ class Costs:
     def measured(self, sessions: int, rows: int) -> float:
         return self._ratios.get((sessions, rows)) or assumed(sessions, rows)
 
+    def expected(self, sessions: int, rows: int) -> float:
+        cold = rows > 1 and self._steps >= self._warm_until.get((sessions, rows), 0)
+        return self.measured(sessions, rows) + _COLD * cold
+
     @contextmanager
     def timing(self, sessions: int, rows: int) -> Iterator[None]:
         start = clock()
         yield
         seconds = clock() - start
+        self._steps += rows > 0
+        self._warm_until[sessions, rows] = self._steps + _WARM_FOR
         fresh = sessions == self._plain_sessions and self._age < _FRESH_FOR
         self._age, self._first_of_run = self._age + 1, rows == 1 and not fresh
         if rows == 1:

@@ -8,7 +8,7 @@ from everlite._drafting import costs
 from everlite._drafting.guesses import Guesses, Record, Source
 from everlite._engine.cache import Step
 
-ROWS = (1, 4, 8, 16)  # XNNPACK's kernels take rows four at a time, and each other size is a change of shape
+ROWS = (1, 4, 8, 16)  # XNNPACK's kernels take rows four or eight at a time, and each other size is a change of shape
 _MARGIN = 1.05  # a draft must promise this much more than a plain step
 _GOOD_ENOUGH = 2.0  # free guesses that promise this rate leave nothing for a costly source to add
 _LONGEST_REST, _RATE = 64, 0.15
@@ -44,10 +44,10 @@ class Drafting:
         return self.choice.always or (self._resting < 0 and rate < _GOOD_ENOUGH)
 
     def note_gain(self, gain: float) -> None:
-        """A source that does not pay for itself rests, for twice as long each time."""
+        """A source that does not pay for itself rests, for four times as long each time."""
         self._gain += _RATE * (gain - self._gain)
         if self._gain < 1:
-            self._gain, self._rest = 1.0, min(2 * self._rest, _LONGEST_REST)
+            self._gain, self._rest = 1.0, min(4 * self._rest, _LONGEST_REST)
             self._resting = self._rest
         elif self._gain > 1.1:
             self._rest = 1
@@ -91,7 +91,7 @@ class Planner:
         sizes = ROWS if len(steps) == 1 else self._shared_rows
         if not active or len(sizes) < 2:
             return steps
-        cost = costs.assumed if any(state.repeatable for state in active.values()) else self._costs.measured
+        cost = costs.assumed if any(state.repeatable for state in active.values()) else self._costs.expected
         always = [index for index, state in active.items() if state.choice.always]
         if self._costs.stale and not always and cost is not costs.assumed:
             return steps
