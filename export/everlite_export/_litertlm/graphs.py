@@ -59,10 +59,14 @@ class _StaticInputs(StepInputs):
         k, v = self._by_head(k, heads), self._by_head(v, heads).transpose(0, 1, 3, 2)
         self._caches += [(keys, k, 2), (values, v, 3)]
         q = self._by_head(q, heads * group).reshape(1, heads, group * rows, size)
-        scores = g.concat([g.matmul(q, side, transpose_y=True) for side in (keys, k)], 3)
-        weights = g.softmax(scores + self._stacked_mask(layer.window, group))
-        old, new = g.slice(weights, 3, 0, length), g.slice(weights, 3, length)
-        result = g.matmul(old, values, transpose_y=True) + g.matmul(new, v, transpose_y=True)
+        mask = self._stacked_mask(layer.window, group)
+        if group * rows > size:  # joining is a copy, so it falls on the smaller: here the cache, and else the scores
+            weights = g.softmax(g.matmul(q, g.concat([keys, k], 2), transpose_y=True) + mask)
+            result = g.matmul(weights, g.concat([values, v], 3), transpose_y=True)
+        else:
+            weights = g.softmax(g.concat([g.matmul(q, side, transpose_y=True) for side in (keys, k)], 3) + mask)
+            old, new = g.slice(weights, 3, 0, length), g.slice(weights, 3, length)
+            result = g.matmul(old, values, transpose_y=True) + g.matmul(new, v, transpose_y=True)
         return result.reshape(1, heads * group, rows, size).transpose(0, 2, 1, 3).reshape(-1, width)
 
     def finish(self) -> None:

@@ -153,7 +153,9 @@ class Executor:
             rows = self._rows(block.lanes * count, bool(prefix))
             free = (2, 3) if signature == "prefill" else (0, 3)
             masks = {
-                at: Tensors.zeros([f"{prefix}mask_{bank.index}"], (block.lanes, 1, count, block.slots[at] + count), free=free)
+                at: Tensors.zeros(
+                    [f"{prefix}mask_{bank.index}"], (block.lanes, 1, count, block.slots[at] + count), free=free
+                )
                 for at, bank in enumerate(self._banks)
                 if bank.prefix == prefix
             }

@@ -168,7 +168,9 @@ class Tensors:
         weakref.finalize(self, _destroy, [("TensorBuffer", h) for h in self.handles.values()]).atexit = False
 
     @classmethod
-    def zeros(cls, names: Sequence[str], shape: Sequence[int], dtype: DTypeLike = np.float32, free: Sequence[int] = ()) -> "Tensors":
+    def zeros(
+        cls, names: Sequence[str], shape: Sequence[int], dtype: DTypeLike = np.float32, free: Sequence[int] = ()
+    ) -> "Tensors":
         return cls(names, zeros(len(names), shape, dtype), free)
 
 

@@ -51,7 +51,9 @@ class _Bound:
         tensors = {name: Tensors.zeros([name], shape, free=[0]) for name, shape in shapes.items()}
         names = [f"{kind}_{layer}" for kind in "kv" for layer in range(m.layers)]
         rows = Tensors.zeros(names, (count, m.heads, m.left_context, head), free=[0])
-        convolution = Tensors.zeros([f"conv_{layer}" for layer in range(m.layers)], (count, m.kernel - 1, m.width), free=[0])
+        convolution = Tensors.zeros(
+            [f"conv_{layer}" for layer in range(m.layers)], (count, m.kernel - 1, m.width), free=[0]
+        )
         self.arrays = {name: group.stack[0] for name, group in tensors.items()}
         self.rows, self.convolution = rows.stack, convolution.stack
         self.call = model.bind(f"encode_{size}", [*tensors.values(), rows, convolution])

@@ -48,7 +48,7 @@ def logprobs(logits: Array, token: int, count: int) -> Logprobs:
 
 
 class Sampler:
-    """Its only state is the random stream, from which each token takes exactly one number."""
+    """Its only state is the random stream, from which each token takes exactly two numbers."""
 
     def __init__(self, settings: Sampling) -> None:
         self._settings = s = settings
@@ -64,7 +64,13 @@ class Sampler:
             raise Error("no token has a finite score; check logit_bias, or export the model again")
         if not self._random:
             return best
-        return _crossing(self._weights(scores, best), self._random.random(), "right")
+        s, (first, second) = self._settings, self._random.random(2)
+        if not s.top_k:  # a draw from all tokens that passes the filters is a fair one, and spares the sort
+            weights = self._unfiltered(scores, best)
+            own = weights[token := _crossing(weights, first, "right")]
+            if own >= s.min_p and (s.top_p == 1 or (weights * (weights > own)).sum() < s.top_p * weights.sum()):
+                return token
+        return _crossing(self._weights(scores, best), second, "right")
 
     def _adjusted(self, logits: Array, recent: Sequence[int], generated: int) -> Array:
         s, scores, seen = self._settings, logits.copy(), np.array(recent, np.intp)
@@ -77,12 +83,16 @@ class Sampler:
         np.subtract.at(scores, answer, np.float32(s.frequency_penalty))
         return scores
 
+    def _unfiltered(self, scores: Array, best: int) -> Array:
+        """The best token has weight 1."""
+        with np.errstate(over="ignore"):
+            weights: Array = (scores - scores[best]) * np.float32(min(1 / self._settings.temperature, 1e30))
+        np.exp(weights, out=weights)
+        return weights
+
     def _weights(self, scores: Array, best: int) -> Array:
         """Zero for the tokens that are filtered out. Each filter is a threshold, so no ids are ever sorted."""
-        s = self._settings
-        with np.errstate(over="ignore"):
-            weights: Array = (scores - scores[best]) * np.float32(min(1 / s.temperature, 1e30))
-        np.exp(weights, out=weights)  # the best token has weight 1
+        s, weights = self._settings, self._unfiltered(scores, best)
         floor, pool = np.finfo(np.float32).tiny, weights
         if 0 < s.top_k < len(weights):
             pool = np.partition(weights, -s.top_k)[-s.top_k :]
