@@ -28,6 +28,11 @@ if "PYTEST_XDIST_WORKER" in os.environ and hasattr(os, "sched_setaffinity"):
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_collection_modifyitems(items):
+    """The real model's tests take minutes each. Started last, one would leave the other processes idle."""
+    items.sort(key=lambda item: not item.name.startswith("test_smollm2"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _home(tmp_path_factory):
     os.environ["EVERLITE_HOME"] = str(tmp_path_factory.mktemp("home"))

@@ -195,8 +195,11 @@ def test_smollm2_perplexity_over_a_long_stream(smollm2, data):
     flags = ["--stream", "-n", 12288, "-c", 512, "--keep", 4, "--drop", 32, "--json"]
     assert json.loads(command("eval", bundle, novel, *flags).stdout)["perplexity"] == pytest.approx(26.65, abs=0.005)
 
+
+def test_smollm2_perplexity_from_position_four_billion(smollm2, data):
     from everlite_cli import scoring
 
+    bundle, novel = smollm2(weights="float32"), data / "text/time-machine.txt"
     model, scores = everlite.load(bundle, 512, 4, 32), scoring.Scores()
     far = model.session()
     far._cache.origin, model.session = 4_000_000_000, lambda: far
