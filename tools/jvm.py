@@ -29,7 +29,8 @@ class Core:
         java = [str(jdk() / "bin/java")]
         if processor:
             java = [*sysroot.emulated(processor, "usr/lib/jvm/java-17-openjdk-arm64/bin/java"), "-Xint"]
-        command = [*java, "-XX:+UseSerialGC", "-cp", str(scratch / "classes"), "org.everlite.core.Driver", str(scratch)]
+        java += ["-XX:+UseSerialGC", f"-XX:ErrorFile={scratch}/crash.log"]
+        command = [*java, "-cp", str(scratch / "classes"), "org.everlite.core.Driver", str(scratch)]
         environment = os.environ | {"LD_LIBRARY_PATH": str(libraries)}
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
