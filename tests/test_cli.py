@@ -80,6 +80,7 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_chat(bundle):
         os.close(theirs)
 
 
+@pytest.mark.slow
 def test_export_list_show_and_rm(make, home):
     path = everlite("export", make().checkpoint).stdout.strip()
     everlite("run", f"{make().checkpoint}:float32", "hi", "-n", 1)
@@ -125,6 +126,7 @@ def test_eval_draws_a_stream_with_and_without_kept_tokens(bundle, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_export_takes_calibration_text_in_either_spelling(make, tmp_path):
     (text := tmp_path / "text").write_text(TEXT * 3)
     for flags in (["--calibrate", text], [f"--calibrate={text}"]):
@@ -133,6 +135,7 @@ def test_export_takes_calibration_text_in_either_spelling(make, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
+@pytest.mark.slow
 def test_a_session_file_resumes_a_chat_in_a_new_process(bundle, tmp_path):
     flags = ["--session", tmp_path / "chat", "-c", 64, "-n", 30, "--ignore-stop-tokens"]
     session = load(bundle, 64).session()

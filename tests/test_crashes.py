@@ -51,6 +51,7 @@ def test_rivals_export_and_load_one_model(make, model, home):
     assert not list(home.rglob(".everlite-partial-*"))
 
 
+@pytest.mark.slow
 def test_a_read_only_bundle_and_home(bundle, model, home, tmp_path):
     def obey_permissions():  # root does not, until it gives up CAP_DAC_OVERRIDE
         ctypes.CDLL(None).prctl(24, 1)
@@ -63,6 +64,7 @@ def test_a_read_only_bundle_and_home(bundle, model, home, tmp_path):
     assert not list(home.iterdir())
 
 
+@pytest.mark.slow
 def test_spaces_accents_and_the_c_locale(make, model, tmp_path):
     folder = tmp_path / 'mes modèles "été"'
     plain = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "EVERLITE_HOME": str(folder / "à moi")}

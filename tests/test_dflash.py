@@ -145,6 +145,7 @@ def test_another_models_drafter_is_refused(make, tmp_path, options, saying):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_commands(make_drafted):
     made = make_drafted(**EVERYTHING)
     bundle = command("export", made.checkpoint, "--drafter", made.drafter, "--drafter-without", "gate,norms").stdout

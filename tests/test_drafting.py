@@ -267,6 +267,7 @@ def test_unusable_drafts_are_refused(make, model, tmp_path):
             model.generate("a", draft=draft)
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_draft(make, bundle):
     words = "run", bundle, "--raw", "abcabcabc", "-n", 40, "--ignore-stop-tokens"
     plain, drafted = command(*words, "--draft", "off"), command(*words, "--draft", make("int8").bundle)

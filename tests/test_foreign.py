@@ -115,6 +115,7 @@ def test_int8_litertlm_loses_no_more_than_a_bundle(make, model, tmp_path):
     assert 0 < kl(exact, static) < 1.2 * kl(exact, usual)
 
 
+@pytest.mark.slow
 def test_the_commands_take_these_files(make, graph, tmp_path):
     checkpoint, flags = make().checkpoint, ["Hi", "-n", 60, "--ignore-stop-tokens"]
     file = tmp_path / "m.litertlm"

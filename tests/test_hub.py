@@ -64,6 +64,7 @@ def hub(tmp_path, home, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_hub_id_is_exported_once_and_then_needs_no_network(hub):
     first = everlite("run", "acme/tiny", "hello", "-n", "8")
     assert not [path for path in hub.requests if path.endswith((".bin", ".py"))]
@@ -79,6 +80,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     assert not [path for path in hub.requests if path.endswith(".safetensors")]
 
 
+@pytest.mark.slow
 def test_unknown_gated_and_unreachable_models(hub, home):
     refused("run", "acme/missing", "hi", saying="neither a folder nor a model on the hub")
     refused("run", "acme/gated", "hi", saying="is gated")

@@ -42,6 +42,7 @@ def test_the_change_of_basis_tames_outlier_channels(tmp_path, monkeypatch):
     assert kl(exact, changed) < kl(exact, logits(export(checkpoint, tmp_path / "plain"))) / 5
 
 
+@pytest.mark.slow
 def test_int4_calibrates_by_default_and_gains_by_it(tmp_path, monkeypatch):
     monkeypatch.undo()  # all of the usual text: with little of it, the gain is down to chance
 

@@ -207,15 +207,16 @@ def test_smollm2_perplexity_from_position_four_billion(smollm2, data):
     assert scores.summary()["perplexity"] == pytest.approx(26.65, abs=0.005)
 
 
-def test_smollm2_int8_cache_adds_little_even_after_a_thousand_evictions(smollm2, data):
-    exact, small = (everlite.load(smollm2(weights="float32", cache=c), 256, 4, 4) for c in ("float32", "int8"))
-    ids = exact.tokenizer.encode((data / "text/time-machine.txt").read_text())[: 256 + 4000 + 512]
-    sessions = exact.session(), small.session()
-    assert 0 < kl(*(session.logits(ids[:256]) for session in sessions)) < 0.001
-    for session in sessions:
-        session.feed(ids[256:-512])
-        assert session.evictions == 1000
-    assert 0 < kl(*(session.logits(ids[-512:]) for session in sessions)) < 0.001
+def test_smollm2_int8_cache_adds_little(smollm2, data):
+    """benchmarks/cache_quality.py goes on to a thousand evictions, which takes minutes."""
+    exact, small = (everlite.load(smollm2(weights="float32", cache=c), 256, 4, 32) for c in ("float32", "int8"))
+    ids, sessions = (
+        exact.tokenizer.encode((data / "text/time-machine.txt").read_text()),
+        (exact.session(), small.session()),
+    )
+    for piece in (ids[:256], ids[256:512]):
+        assert 0 < kl(*(session.logits(piece) for session in sessions)) < 0.001
+    assert sessions[1].evictions == 8
 
 
 def test_smollm2_quantised(smollm2, data):
