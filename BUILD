@@ -101,6 +101,7 @@ py_binary(
             "emulated",
             "faults",
             "page",
+            "smollm2",
             "transformers",
         ]],
     )

@@ -3,6 +3,7 @@
 import logging
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -54,9 +55,10 @@ def run(*command: str | Path, stdin: str | Path = os.devnull) -> Run:
     return Run(output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
 
 
-def resident_megabytes(process: int | str = "self") -> float:
-    """Linux only."""
-    return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+def resident_megabytes(process: int | str = "self", peak: bool = False) -> float:
+    """Linux only. 0 for a process that has ended."""
+    size = re.search(rf"Vm{'HWM' if peak else 'RSS'}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(size[1]) * 1024 / 1e6 if size else 0
 
 
 def work_folder() -> Path:

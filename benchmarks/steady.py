@@ -19,6 +19,7 @@ from common import (
     print_machine,
     print_table,
     prompt,
+    resident_megabytes,
 )
 from everlite._native import litert
 
@@ -78,9 +79,8 @@ def memory(bundle: Path, context: int, tokens: int, *sampling: str) -> str:
     with command(bundle, *options) as process:
         assert process.stdout
         while process.stdout.read(256):
-            lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-            sizes = [int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(("VmHWM", "VmRSS"))]
-            samples += [sizes] if sizes else []
+            sizes = resident_megabytes(process.pid, peak=True), resident_megabytes(process.pid)
+            samples += [sizes] if all(sizes) else []
     return f"{samples[len(samples) // 10][1]:.0f}, {samples[-2][1]:.0f}, {max(peak for peak, _ in samples):.0f}"
 
 

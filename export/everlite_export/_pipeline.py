@@ -83,7 +83,7 @@ def write_litertlm(source: Source, options: Options, context: int | None, file: 
     container.pack(scratch, settings, layout, length, file)
 
 
-def read_rotary(source: Source) -> list[manifest.Rotary | None]:
+def read_rotary(source: Source) -> list[everlite.Rotary | None]:
     config = read_config(source)
     network = FAMILIES[config.choice("model_type", FAMILIES)](Decoder(AnyTensors), config)
     return cache_layout(ordered(network.hidden), "float32").by_layer

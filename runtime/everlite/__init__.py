@@ -14,7 +14,7 @@ from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream
 from everlite._speech.transcript import Span, Transcript
 from everlite._store.bundle import BundleInfo, describe_bundle, find_bundle, list_bundles, remove_bundle
-from everlite._store.manifest import Rotary
+from everlite._store.layout import Rotary
 from everlite._store.text_files import read_text
 from everlite._text.sampling import Logprobs
 from everlite._text.tokenizer import Tokenizer

@@ -26,7 +26,8 @@ def number(name: str, value: object, low: float, high: float) -> float:
 def nesting(name: str, value: object, most: int) -> None:
     level = [value]
     for _ in range(most + 1):
-        containers = [item for item in level if isinstance(item, Mapping | list | tuple)]
+        # Each once, or one that holds itself twice would double at every level.
+        containers = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}.values()
         if not containers:
             return
         level = [child for item in containers for child in (item.values() if isinstance(item, Mapping) else item)]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from everlite import _checks
 from everlite._engine.rotary import Angles
 from everlite._errors import Error
-from everlite._store.manifest import Rotary
+from everlite._store.layout import Rotary
 
 __all__ = [
     "delete_tokens_from_kv_cache",

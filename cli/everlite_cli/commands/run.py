@@ -72,10 +72,6 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     name, *words = arguments
     if len(prompts := [word for word in words if word != "-"]) > 1:
         raise everlite.Error("there is more than one prompt; put a prompt that has spaces in quotes")
-    bundle = models.of_kind("text", name, values.tokenizer)
-    raw = values.raw or not everlite.describe_bundle(bundle).chat
-    if raw and values.system is not None:
-        raise everlite.Error("--system needs a chat template, which --raw and base models do without")
     options: Any = {key: values[key].value for key in [*_NUMBERS, "top_k", "seed", "stop", "ignore_stop_tokens"]}
     limit = None if values.max_tokens == -1 else values.max_tokens
     options["json_schema"] = None if values.json_schema is None else _schema(values.json_schema)
@@ -94,6 +90,9 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
                 session.save(saved)
 
     with models.load(name, values) as model, ExitStack() as stack:
+        raw = values.raw or not everlite.describe_bundle(model.path).chat
+        if raw and values.system is not None:
+            raise everlite.Error("--system needs a chat template, which --raw and base models do without")
         options["draft"] = models.draft(values, stack)
         session = model.restore(saved) if saved and saved.exists() and saved.stat().st_size else model.session()
         if session.tokens and raw == bool(session.messages):

@@ -12,6 +12,7 @@ import numpy as np
 
 from everlite import Error
 from everlite._store import manifest
+from everlite._store.layout import MAX_BLOCK, Drafter
 from everlite_export._checkpoint.config import Config, read_config
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles
@@ -28,7 +29,7 @@ from everlite_export._weights.matrix import Matrix
 @dataclass(frozen=True)
 class Attached:
     captures: list[int]
-    describe: Callable[..., manifest.Drafter]  # given its cache
+    describe: Callable[..., Drafter]  # given its cache
     tables: dict[str, Callable[[], Array]]  # files for the bundle
 
 
@@ -99,7 +100,7 @@ def attach(network: Network, model: Decoder, source: Source, without: Collection
     s = sizes(c, head_dim=128, **DEFAULTS)
     captured, angles, bias = _captured_layers(c, s, network), rotary(c, s.head, s.limit), c.flag("attention_bias")
     block, mask_token = (
-        c.integer("block_size", 16, 2, manifest.MAX_BLOCK),
+        c.integer("block_size", 16, 2, MAX_BLOCK),
         c.integer("mask_token_id", None, 0, s.vocabulary - 1),
     )
     spans = windows(c, window(c), [False] * s.layers)
@@ -164,7 +165,7 @@ def attach(network: Network, model: Decoder, source: Source, without: Collection
     m.require_all_read()
     network.draft = {name: n.Output([node], node.width) for name, node in outputs.items()}
     describe = functools.partial(
-        manifest.Drafter,
+        Drafter,
         block=block,
         mask_token=mask_token,
         vocabulary=head.shape[0],

@@ -8,7 +8,8 @@ from pathlib import Path
 from everlite import Error, _checks
 from everlite._errors import extra
 from everlite._foreign.containers import ROTARY_KEY
-from everlite._store.manifest import GRAPH, TEMPLATE, TOKENIZER, CacheLayout
+from everlite._store.layout import CacheLayout
+from everlite._store.manifest import GRAPH, TEMPLATE, TOKENIZER
 from everlite._text.settings import TextSettings
 from everlite_export._litertlm.graphs import PREFILLS
 

@@ -17,7 +17,8 @@ from everlite import Error, _checks
 from everlite._errors import file_errors
 from everlite._store import destination, files, records
 from everlite._store.bundle import PathLike
-from everlite._store.manifest import MANIFEST, MAX_BLOCK
+from everlite._store.layout import MAX_BLOCK
+from everlite._store.manifest import MANIFEST
 from everlite_export import _pipeline
 from everlite_export._calibration import evaluate
 from everlite_export._checkpoint.source import Source

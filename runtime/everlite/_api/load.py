@@ -7,6 +7,7 @@ from typing import overload
 
 from everlite import _checks
 from everlite._api.model import Model
+from everlite._engine.buffers import bytes_of
 from everlite._engine.eviction import Rule
 from everlite._engine.ring import Ring
 from everlite._errors import Error
@@ -14,7 +15,8 @@ from everlite._foreign import importing
 from everlite._native import machine
 from everlite._speech.model import SpeechModel
 from everlite._store.bundle import Bundle, PathLike, open_bundle
-from everlite._store.manifest import GRAPH, Contents, Rotary, SpeechManifest
+from everlite._store.layout import Rotary
+from everlite._store.manifest import GRAPH, Contents, SpeechManifest
 
 _MAX_THREADS, _MAX_SESSIONS = 256, 256
 _OWN_BYTES = 100_000_000  # Python, LiteRT and the tokenizer
@@ -99,7 +101,6 @@ def load(
     memory = (machine.total_memory() or 8 << 30) // 8 if memory is None else _checks.integer("memory", memory, 1)
     limits = _checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS), _checks.integer("queue", queue, 1)
     slots = [Ring.fitting(rule.context, keep, bank.window).capacity(rule.context) for bank in manifest.banks]
-    full = sum(count * bank.slot_bytes for count, bank in zip(slots, manifest.banks, strict=True))
-    _require_memory(manifest, static.nbytes if static else full)
+    _require_memory(manifest, static.nbytes if static else bytes_of(manifest.banks, slots))
     bundle.check()
     return Model(Bundle(folder, manifest), rule, threads, memory, *limits)

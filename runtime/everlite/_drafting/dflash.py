@@ -11,7 +11,8 @@ from everlite._engine.cache import Step
 from everlite._engine.executor import Executor
 from everlite._errors import Error
 from everlite._native.litert import Array
-from everlite._store.manifest import DRAFT_TOKENS, PREDECESSORS, SUCCESSORS, Drafter
+from everlite._store.layout import Drafter
+from everlite._store.manifest import DRAFT_TOKENS, PREDECESSORS, SUCCESSORS
 
 _BRANCHES, _MOST_NODES, _FAINTEST = 3, 15, 0.04
 

@@ -2,12 +2,18 @@
 
 import functools
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from everlite._native.litert import Array, Tensors, zeros
-from everlite._store.manifest import SMALLEST_SCALE, BankLayout
+from everlite._store.layout import SMALLEST_SCALE, BankLayout
+
+
+def bytes_of(layouts: Sequence[BankLayout], slots: Sequence[int]) -> int:
+    """Of one session, with that many slots in each bank."""
+    return sum(layout.slot_bytes * count for layout, count in zip(layouts, slots, strict=True))
 
 
 class Bank:
@@ -53,7 +59,7 @@ class Block:
         self.lanes = lanes
         self.slots: tuple[int, ...] = slots
         self.banks = [Bank(layout, lanes, n) for layout, n in zip(layouts, slots, strict=True)]
-        self.nbytes = lanes * sum(layout.slot_bytes * n for layout, n in zip(layouts, slots, strict=True))
+        self.nbytes = lanes * bytes_of(layouts, slots)
 
 
 class SetAside:

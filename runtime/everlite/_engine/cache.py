@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from everlite._engine.buffers import Block, SetAside
+from everlite._engine.buffers import Block, SetAside, bytes_of
 from everlite._engine.eviction import Rule
 from everlite._engine.ring import Ring
 from everlite._engine.rotary import Angles
 from everlite._native.litert import Array
-from everlite._store.manifest import BankLayout
+from everlite._store.layout import BankLayout
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Cache:
     def bytes_for(self, length: int | None) -> int:
         """The memory that it can need on its way to `length` tokens; None is for ever."""
         length = length or self.rule.context + 1
-        size = sum(n * layout.slot_bytes for n, layout in zip(self.capacities(length), self.layouts, strict=True))
+        size = bytes_of(self.layouts, self.capacities(length))
         may_snapshot = self.bookmark is not None and any(ring.used(length) < length for ring in self.rings)
         return size * (1 + may_snapshot)
 

@@ -13,7 +13,8 @@ from everlite._engine.eviction import Rule
 from everlite._engine.ring import HIDDEN, Shape
 from everlite._engine.rotary import Angles
 from everlite._native.litert import Array, Call, CompiledModel, Tensors
-from everlite._store.manifest import DRAFTER, Manifest
+from everlite._store.layout import DRAFTER
+from everlite._store.manifest import Manifest
 
 _KEPT_SHAPES = 6
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from everlite._native.litert import Array
-from everlite._store.manifest import Rotary
+from everlite._store.layout import Rotary
 
 
 class Angles:

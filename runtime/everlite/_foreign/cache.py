@@ -11,7 +11,8 @@ from everlite._engine.buffers import Block
 from everlite._engine.cache import Cache, Step
 from everlite._engine.eviction import Rule
 from everlite._native.litert import Array, Tensors, zeros
-from everlite._store.manifest import Manifest, StaticGraph
+from everlite._store.manifest import Manifest
+from everlite._store.static import StaticGraph
 
 _FEW_ROWS, _MOST_ROWS = 3, 256  # so few go quicker one at a time than padded
 

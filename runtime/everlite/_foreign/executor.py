@@ -13,7 +13,8 @@ from everlite._errors import Error
 from everlite._foreign.cache import Slots, StaticCache
 from everlite._native.litert import Array, Call, CompiledModel, Tensors
 from everlite._store.bundle import Bundle
-from everlite._store.manifest import EMBEDDER, Manifest, Port, StaticGraph
+from everlite._store.manifest import EMBEDDER, Manifest
+from everlite._store.static import Port, StaticGraph
 
 _HIDDEN = {"float32": -0.7 * float(np.finfo(np.float32).max), "float16": -45824.0}  # as LiteRT-LM has them
 _PROBE_SLOT = 13

@@ -8,7 +8,8 @@ from everlite._errors import Error, file_errors
 from everlite._foreign import containers, signatures, text
 from everlite._store import destination, home, manifest, records
 from everlite._store.bundle import PathLike, is_whole, open_bundle
-from everlite._store.manifest import EMBEDDER, GRAPH, PIECES, TOKENIZER, CacheLayout, Layer, Rotary
+from everlite._store.layout import CacheLayout, Layer, Rotary
+from everlite._store.manifest import EMBEDDER, GRAPH, PIECES, TOKENIZER
 
 
 def _rotary(metadata: containers.Metadata) -> list[Rotary | None] | None:

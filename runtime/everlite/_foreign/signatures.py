@@ -8,7 +8,7 @@ from typing import Any
 
 from everlite._errors import Error, first_line
 from everlite._foreign.containers import MISREADS
-from everlite._store.manifest import Port, StaticGraph, StaticSignature
+from everlite._store.static import Port, StaticGraph, StaticSignature
 
 _TYPES = {0: "float32", 1: "float16", 2: "int32", 6: "bool", 7: "int16", 9: "int8"}
 _ROLES = {"tokens": "tokens", "token_ids": "tokens", "embeddings": "embeddings", "input_pos": "positions"}

@@ -33,6 +33,12 @@ def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     return value
 
 
+def require(holds: bool, complaint: str) -> None:
+    """For a record's own checks, which fail as a wrong type does."""
+    if not holds:
+        raise ValueError(complaint)
+
+
 def build(kind: type[T], value: object, where: str) -> T:
     """Raises ValueError naming the field that is wrong. Fields that `kind` lacks are ignored."""
     return typing.cast(T, _build(kind, value, where))
