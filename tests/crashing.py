@@ -6,6 +6,7 @@ It is a script so that it forks a process with no threads. FOLDER has two checkp
 import errno
 import itertools
 import os
+import re
 import resource
 import shutil
 import signal
@@ -21,7 +22,8 @@ from everlite._store import files
 WRITES = {"write", "fsync", "rename", "replace", "mkdir"}
 REPEATS = int(os.environ.get("EVERLITE_FUZZ", 1)) ** 2 * 2  # of a write in a loop
 job, fault, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-bundle, saved, home = folder / "out/bundle", folder / "out/session", folder / "home"
+bundle, saved, home = folder / "out/bundle", folder / "out/session", folder / "out/home"
+filler = folder / "out/filler"
 os.environ["EVERLITE_HOME"] = str(home)
 files._GRACE_SECONDS = -1
 everlite._native.machine.default_threads = lambda: 1
@@ -38,7 +40,7 @@ def answer():
 
 def save(name):
     with everlite.load(bundle) as model:
-        (session := model.session()).feed(list(name.encode()))
+        (session := model.session()).feed(list(name.encode()) * 100)
         session.save(saved)
 
 
@@ -57,6 +59,8 @@ def arm(n):
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (n * 30_000, n * 30_000))
+    if fault == "disk":  # `out` is a small file system of its own
+        filler.write_bytes(bytes(max(0, shutil.disk_usage(filler.parent).free - 4096 * n * n)))
     writes, seen = itertools.count(), Counter()
 
     def watch(frame, event, function):
@@ -69,7 +73,7 @@ def arm(n):
             os.write(mark, b"!")
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    sys.setprofile(None if fault == "size" else watch)
+    sys.setprofile(watch if fault in ("kill", "full") else None)
 
 
 work, state = {"export": (export, answer), "save": (save, restored), "pack": (pack, answer)}[job]
@@ -84,13 +88,17 @@ for n in itertools.count():
         try:
             arm(n)
             work("new")
+            if fault == "disk" and not list(home.rglob("*.xnnpack")):  # it ran with its packed weights in memory
+                os.write(mark, b"!")
         except everlite.Error as error:
-            os._exit(0 if "No space left" in str(error) else print(error, file=sys.stderr) or 1)
+            os.write(mark, b"!" * (fault == "disk"))
+            os._exit(0 if re.search("No space left|disk is full", str(error)) else print(error, file=sys.stderr) or 1)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
         os._exit(0)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    filler.unlink(missing_ok=True)
     assert status in (0, -signal.SIGKILL, -signal.SIGXFSZ), (n, status)
     assert state() in states, n
     assert job != "pack" or not list(folder.rglob(".everlite-partial-*")), n

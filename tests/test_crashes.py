@@ -19,12 +19,17 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and drop
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "fault"),
-    [*((job, fault) for job in ("export", "save", "pack") for fault in ("kill", "full")), ("pack", "size")],
+    [*((job, fault) for job in ("export", "save", "pack") for fault in ("kill", "full", "disk")), ("pack", "size")],
 )
 def test_a_stop_at_each_write(tmp_path, job, fault):
     tiny.write_checkpoint(tmp_path / "old", num_hidden_layers=1)
     tiny.write_checkpoint(tmp_path / "new", num_hidden_layers=1, tie_word_embeddings=False)
     command = [sys.executable, Path(__file__).with_name("crashing.py"), job, fault, tmp_path]
+    if fault == "disk":  # a real one, mounted in a namespace that ends with the process
+        if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+            pytest.skip("this system allows no user namespaces")
+        mount = 'mkdir "$0" && mount -t tmpfs -o size=8m tmpfs "$0" && exec "$@"'
+        command = ["unshare", "-rm", "sh", "-c", mount, tmp_path / "out", *command]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert not done.returncode, done.stderr
     assert int(done.stdout) >= 4

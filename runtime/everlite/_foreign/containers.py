@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from everlite._errors import Error, extra, first_line
+from everlite._store.files import MOST_BYTES
 from everlite._store.manifest import EMBEDDER, GRAPH, PIECES, TOKENIZER
 
 MISREADS = struct.error, ValueError, TypeError, IndexError, AttributeError, OverflowError  # of a damaged flatbuffer
@@ -16,7 +17,7 @@ ROTARY_KEY = "everlite_cache"  # a CacheLayout, in the system metadata of the fi
 _MODELS = {"tf_lite_prefill_decode": GRAPH, "tf_lite_embedder": EMBEDDER}
 _TASK_ENTRIES = {name.upper(): file for name, file in _MODELS.items()} | {"TOKENIZER_MODEL": PIECES}
 _TFLITE, _PIECES, _LLM_METADATA, _TOKENIZER, _WEIGHTS, _EXECUTOR_METADATA = 3, 4, 5, 6, 7, 9
-_MOST_SMALL, _MOST_ENTRIES, _STRING = 128 << 20, 1024, 9  # bytes of a section that is not a model
+_MOST_ENTRIES, _STRING = 1024, 9
 
 
 @dataclass
@@ -40,7 +41,7 @@ def _strings(count: int, pair_at: Any, schema: Any) -> dict[str, str]:
 
 
 def _small(file: BinaryIO, size: int) -> bytes:
-    if not 0 <= size <= _MOST_SMALL or len(data := file.read(size)) < size:
+    if not 0 <= size <= MOST_BYTES or len(data := file.read(size)) < size:
         raise ValueError("a part of it has an impossible size")
     return data
 
@@ -72,7 +73,7 @@ def _litertlm(file: BinaryIO, size: int, folder: Path) -> Metadata:
         elif kind == _PIECES:
             (folder / PIECES).write_bytes(_small(file, end - start))
         elif kind == _TOKENIZER:
-            text = (inflater := zlib.decompressobj()).decompress(_small(file, end - start)[8:], _MOST_SMALL)
+            text = (inflater := zlib.decompressobj()).decompress(_small(file, end - start)[8:], MOST_BYTES)
             if not inflater.eof:
                 raise ValueError("its tokenizer is cut short, or too large")
             (folder / TOKENIZER).write_bytes(text)
@@ -88,7 +89,7 @@ def _task(file: BinaryIO, size: int, folder: Path) -> Metadata:
         entries = {
             entry.filename: entry for entry in archive.infolist() if entry.filename in [*_TASK_ENTRIES, "METADATA"]
         }
-        if sum(entry.file_size for entry in entries.values()) > 4 * size + _MOST_SMALL:
+        if sum(entry.file_size for entry in entries.values()) > 4 * size + MOST_BYTES:
             raise ValueError("it unpacks to far more than its own size")
         for name in entries.keys() & _TASK_ENTRIES:
             with archive.open(name) as source, (folder / _TASK_ENTRIES[name]).open("wb") as out:

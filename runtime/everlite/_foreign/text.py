@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from everlite._errors import Error, extra
+from everlite._store.files import read_whole
 from everlite._store.manifest import PIECES, TEMPLATE, TOKENIZER, SamplingDefaults
 from everlite._text.pieces import PieceTokenizer
 from everlite._text.settings import read_text_settings
@@ -46,7 +47,7 @@ def from_files(place: Path, folder: Path, vocabulary: int) -> Text | None:
     for name in (TOKENIZER, PIECES):
         (folder / name).unlink(missing_ok=True)
     if file.suffix.lower() != ".json":
-        (folder / PIECES).write_bytes(file.read_bytes())
+        (folder / PIECES).write_bytes(read_whole(file))
         return None
     settings = read_text_settings(file, vocabulary)
     for name, content in settings.files.items():

@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves the old state or the new one."""
+"""Whole files: read within a limit, and written so that a crash or a full disk leaves the old one or the new."""
 
 import ctypes
 import hashlib
@@ -11,6 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from everlite._errors import Error, file_errors
+
+MOST_BYTES = 128 << 20  # of a file that is read whole, such as a tokenizer
 _PREFIX = ".everlite-partial-"
 _GRACE_SECONDS = 5  # a folder this young may not have been locked yet
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -67,6 +70,13 @@ def replacing(path: Path) -> Iterator[Path]:
         yield folder / path.name
         sync(folder / path.name)
         (folder / path.name).replace(path)
+
+
+def read_whole(path: Path, most: int = MOST_BYTES) -> bytes:
+    with file_errors(f"read {path}"), path.open("rb") as file:
+        if path.stat().st_size > most or len(data := file.read(most + 1)) > most:  # a device or a pipe has no size
+            raise Error(f"{path} is over the limit of {most >> 20} MB for such a file")
+    return data
 
 
 def sha256(path: Path) -> str:

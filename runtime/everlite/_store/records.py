@@ -8,19 +8,17 @@ import typing
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from everlite._errors import Error, file_errors, first_line
+from everlite._errors import Error, first_line
+from everlite._store import files
 
 T = TypeVar("T")
 
-MAX_JSON_BYTES = 64 << 20
+_MOST_BYTES = 64 << 20
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """A file holding one JSON object, in any Unicode encoding, with or without a byte-order mark."""
-    with file_errors(f"read {path}"), path.open("rb") as file:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise Error(f"{path} is larger than {MAX_JSON_BYTES >> 20} MB, the limit for a JSON file")
-        return parse_json(file.read(), str(path))
+    return parse_json(files.read_whole(path, _MOST_BYTES), str(path))
 
 
 def parse_json(text: str | bytes, what: str) -> dict[str, Any]:

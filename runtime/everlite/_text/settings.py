@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from everlite import _checks
-from everlite._errors import Error, file_errors
+from everlite._errors import Error
+from everlite._store.files import read_whole
 from everlite._store.manifest import TEMPLATE, TOKENIZER, SamplingDefaults
 from everlite._store.records import read_json
 from everlite._text.sampling import RANGES
@@ -29,7 +30,7 @@ def _optional(path: Path) -> dict[str, Any]:
 
 def _template(folder: Path, settings: dict[str, Any]) -> bytes | None:
     if (folder / TEMPLATE).exists():
-        return (folder / TEMPLATE).read_bytes()
+        return read_whole(folder / TEMPLATE)
     template = settings.get("chat_template")
     if isinstance(template, list):  # named templates
         named = (t.get("template") for t in template if isinstance(t, dict) and t.get("name") == "default")
@@ -56,8 +57,7 @@ def read_text_settings(file: Path, vocabulary: int) -> TextSettings:
         raise Error(f"the checkpoint has no {TOKENIZER}; save its tokenizer with transformers, which writes one")
     settings = _optional(folder / "special_tokens_map.json") | _optional(folder / "tokenizer_config.json")
     generation = _optional(folder / "generation_config.json") or config
-    with file_errors(f"read {folder}"):
-        source, template = file.read_bytes(), _template(folder, settings)
+    source, template = read_whole(file), _template(folder, settings)
     named = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")}
     special_tokens = {name: text for name, text in sorted(named.items()) if isinstance(text, str)}
     tokenizer = Tokenizer(source.decode("utf-8-sig", "replace"), None, special_tokens, vocabulary)
