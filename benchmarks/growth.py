@@ -11,7 +11,7 @@ from absl import app
 
 import everlite
 import everlite_export
-from common import interleaved, print_machine, print_table, work_folder
+from common import THREADS, interleaved, print_machine, print_table, work_folder
 
 _FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
 _LINE = "The quick brown fox jumps over the lazy dog. "
@@ -63,8 +63,8 @@ def seconds(job: Callable[[int], object], size: int) -> float:
 def main(_: list[str]) -> None:
     warnings.simplefilter("ignore", everlite.ContextWarning)
     work_folder().mkdir(parents=True, exist_ok=True)
-    model = everlite.load(_FIXTURES / "format-1/bundle", threads=1)
-    ears = everlite.load(everlite_export.export(_FIXTURES / "digits"), lookahead=None, threads=1)
+    model = everlite.load(_FIXTURES / "format-1/bundle", threads=THREADS.value)
+    ears = everlite.load(everlite_export.export(_FIXTURES / "digits"), lookahead=None, threads=THREADS.value)
     rows = []
     for name, (size, job) in cases(model, ears).items():
         small, large = interleaved({str(n): functools.partial(seconds, job, n) for n in (size, 10 * size)}).values()

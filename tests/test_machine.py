@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import tokenizers
 
 import everlite
 from everlite._native import machine
@@ -64,3 +65,12 @@ def test_a_speech_model_that_does_not_fit_is_refused(device, speech):
     device(V2 | {"sys/fs/cgroup/memory.max": 50_000_000})
     with pytest.raises(everlite.Error, match="has 50 MB; use a smaller model"):
         everlite.load(bundle)
+
+
+def test_a_text_that_an_old_tokenizer_could_not_hold_is_refused(device, model):
+    device(V2 | {"sys/fs/cgroup/memory.max": 60_000_000})
+    if hasattr(tokenizers.Tokenizer, "compile"):
+        assert len(model.tokenizer.encode("a" * 400_000)) > 1000
+    else:
+        with pytest.raises(everlite.Error, match="needs 64 MB for this text"):
+            model.tokenizer.encode("a" * 400_000)

@@ -10,11 +10,15 @@ import tokenizers
 
 from everlite import _checks
 from everlite._errors import Error, first_line
+from everlite._native import machine
 from everlite._text.template import ChatTemplate, Message, checked_messages
 
 # Unicode sets this character aside for a program's own use. It marks where a message quoted a special token.
 _QUOTE = "\ufdd0"
 _MAX_DEPTH = 64
+# Before 1.0 the library takes this much memory for each character, and ends the process if it cannot have it.
+_BYTES_A_CHARACTER = 160 if tokenizers.__version__.startswith("0.") else 0
+_ALWAYS_AFFORDABLE = 50_000_000  # bytes
 
 
 def _map_text(value: Any, change: Any) -> Any:
@@ -138,4 +142,9 @@ def _checked(text: object) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise Error(f"the text is not valid Unicode at character {error.start}; save or send it as UTF-8") from None
+    if (needed := len(text) * _BYTES_A_CHARACTER) > _ALWAYS_AFFORDABLE and needed > (machine.total_memory() or needed):
+        raise Error(
+            f"tokenizers {tokenizers.__version__} needs {needed / 1e6:,.0f} MB for this text, more than this device"
+            " has; split the text, or install tokenizers 1.0 or later"
+        )
     return text
