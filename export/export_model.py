@@ -5,7 +5,7 @@ python export/export_model.py --model HuggingFaceTB/SmolLM2-135M-Instruct --outp
 
 import sys
 
-from absl import app, flags
+from absl import app, flags, logging
 
 import everlite
 import everlite_export
@@ -19,6 +19,7 @@ PROMPT = flags.DEFINE_string("prompt", "The capital of France is", "Text for the
 def main(argv: list[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError("name the checkpoint with --model", exitcode=2)
+    logging.set_verbosity(logging.WARNING)  # absl would show a line for each request to the hub
     try:
         bundle = everlite_export.export(MODEL.value, OUTPUT.value, weights=WEIGHTS.value)
         print(f"Exported to {bundle}")

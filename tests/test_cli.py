@@ -4,6 +4,7 @@ import pty
 import select
 import signal
 import subprocess
+from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import numpy as np
@@ -53,10 +54,12 @@ def test_a_closed_pipe_ends_an_endless_answer_quietly(bundle):
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 
 
-def test_ctrl_c_stops_the_answer_and_keeps_the_chat(bundle):
+@contextmanager
+def terminal(*arguments):
+    """The process, a function that types keys at its next prompt, and one that reads until a condition holds."""
     ours, theirs = pty.openpty()
-    command = [*COMMAND, "run", bundle, "-n", "-1", "-c", "64", "--ignore-stop-tokens", "--on-full", "evict"]
-    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "dumb"})
+    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    process = subprocess.Popen([*COMMAND, *arguments], **streams, env=os.environ | {"TERM": "dumb"})
 
     def read(until):
         seen = b""
@@ -65,19 +68,37 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_chat(bundle):
             seen += os.read(ours, 4096)
         return seen
 
+    def enter(keys):
+        assert b"Traceback" not in read(lambda seen: seen.endswith((b">>> ", b"\n... ")))
+        os.write(ours, keys)
+
     try:
-        for keys in (b"hello\n", b"more\n"):
-            assert b"Traceback" not in read(lambda seen: seen.endswith(b">>> "))
-            os.write(ours, keys)
-            read(lambda seen: len(seen) > 600)
-            process.send_signal(signal.SIGINT)
-        read(lambda seen: seen.endswith(b">>> "))
-        os.write(ours, b"/exitx\x7f\n")  # with a typo, rubbed out
-        assert process.wait(60) == 0
+        yield process, enter, read
     finally:
         process.kill()
         os.close(ours)
         os.close(theirs)
+
+
+def test_ctrl_c_stops_the_answer_and_keeps_the_chat(bundle):
+    options = ["-n", "-1", "-c", "64", "--ignore-stop-tokens", "--on-full", "evict"]
+    with terminal("run", bundle, *options) as (process, enter, read):
+        for keys in (b"hello\n", b"more\n"):
+            enter(keys)
+            read(lambda seen: len(seen) > 600)
+            process.send_signal(signal.SIGINT)
+        enter(b"/exitx\x7f\n")  # with a typo, rubbed out
+        assert process.wait(60) == 0
+
+
+@pytest.mark.slow
+def test_a_chat_is_cleared_takes_several_lines_and_ends_at_ctrl_d(bundle, model, tmp_path):
+    with terminal("run", bundle, "-n", "2", "--session", tmp_path / "chat") as (process, enter, _):
+        for keys in (b"zebra\n", b"/clear\n", b'"""one\n', b'two"""\n', b"\x04"):
+            enter(keys)
+        assert process.wait(60) == 0
+    text = model.tokenizer.decode(model.restore(tmp_path / "chat").tokens)
+    assert "one\ntwo" in text and "zebra" not in text
 
 
 @pytest.mark.slow
