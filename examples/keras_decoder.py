@@ -3,6 +3,7 @@
 python examples/keras_decoder.py FOLDER_WITH_TOKENIZER OUTPUT
 """
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-import tokenizers
 
 import everlite
 import everlite_export
@@ -58,7 +58,8 @@ class Decoder(keras.Model):  # type: ignore[misc]
 
 
 def main(tokenizer: str, output: str) -> None:
-    vocabulary = tokenizers.Tokenizer.from_file(str(Path(tokenizer, "tokenizer.json"))).get_vocab_size()
+    file = json.loads(Path(tokenizer, "tokenizer.json").read_bytes())
+    vocabulary = max([len(file["model"]["vocab"]), *(token["id"] + 1 for token in file["added_tokens"])])
     cache = {"layers": LAYERS, "heads": HEADS, "head_size": HEAD_SIZE, "context": CONTEXT}
     bundle = everlite_export.from_tensorflow(Decoder(vocabulary), output, tokenizer=tokenizer, rotary=ROTARY, **cache)  # type: ignore[arg-type]
     with everlite.load(bundle) as model:
