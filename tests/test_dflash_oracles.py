@@ -1,6 +1,8 @@
 """Drafters against transformers and the authors' `dflash` package, and their training."""
 
+import itertools
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -75,6 +77,7 @@ def test_captures_hidden_states_and_proposals(make_drafted, options):
 @pytest.fixture(scope="module")
 def trained(make, tmp_path_factory):
     """Interrupted after its first save, and resumed by the command."""
+    from everlite_export._training import train
     from everlite_export._training.fit import Fit
 
     folder, checkpoint = tmp_path_factory.mktemp("training"), make(**tiny_drafter.TARGET).checkpoint
@@ -89,14 +92,16 @@ def trained(make, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Fit, "step", interrupt)
+        # Saves go by the clock. On this one a step takes 0.1 s, however slow the machine is.
+        patch.setattr(train, "time", SimpleNamespace(monotonic=itertools.count(0, 0.1).__next__))
         everlite_export.train_drafter(checkpoint, folder / "prompts.jsonl", folder / "drafter", 0.2)
-    assert load_file(folder / "drafter/unfinished/state.safetensors")["steps"] == len(steps)
+    assert load_file(folder / "drafter/unfinished/state.safetensors")["steps"] == len(steps) > 20
     with pytest.raises(everlite.Error, match="other settings"):
         everlite_export.train_drafter(checkpoint, folder / "prompts.jsonl", folder / "drafter", 0.2, layers=1)
-    words = "--prompts", folder / "prompts.jsonl", "--minutes", 0.2, "-o", folder / "drafter", "--json"
+    words = "--prompts", folder / "prompts.jsonl", "--minutes", 0.01, "-o", folder / "drafter", "--json"
     done = command("train-drafter", checkpoint, *words)
-    report = json.loads(done.stdout)
-    assert "Answering" not in done.stderr and report["steps"] > len(steps)
+    assert "Answering" not in done.stderr
+    assert json.loads(done.stdout)["steps"] == len(steps) + 1  # the saved seconds count, and these are used up
     assert sorted(path.name for path in (folder / "drafter").iterdir()) == ["config.json", "model.safetensors"]
     return checkpoint, folder / "drafter"
 
