@@ -51,7 +51,7 @@ def drafted(make_drafted):
         yield model
 
 
-@pytest.mark.parametrize("fault", [everlite.Error("LiteRT failed"), KeyboardInterrupt(), "cancel"], ids=repr)
+@pytest.mark.parametrize("fault", [everlite.Error, KeyboardInterrupt, "cancel"])
 def test_every_graph_call(drafted, ears, monkeypatch, fault):
     clean, call = Run(drafted, ears).go(), litert.Call.__call__
     heard = clean.voices[0].finish().tokens
@@ -63,7 +63,7 @@ def test_every_graph_call(drafted, ears, monkeypatch, fault):
             call(self)
             if next(calls) == n:
                 if fault != "cancel":
-                    raise fault
+                    raise fault("LiteRT failed")  # a new one: a traceback keeps its run's sessions alive
                 run.streams[n % 4]._job.cancelled = True  # as another thread's `close` does first
 
         with monkeypatch.context() as patch:
