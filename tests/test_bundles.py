@@ -12,7 +12,7 @@ import pytest
 
 import everlite
 import tiny
-from everlite._native import machine
+from everlite._native import litert, machine
 from everlite_export import export
 
 IDS = tiny.tokens(20)
@@ -90,6 +90,15 @@ def test_another_processor_packs_again(copy, home, monkeypatch):
     monkeypatch.setattr(machine, "processor", lambda: "another")
     logits(copy)
     assert len(packed(home)) == 2
+
+
+def test_an_upgrade_under_a_running_process_does_not_rename_its_weight_cache(copy, home, tmp_path, monkeypatch):
+    """The process still packs with the old library, and a new one must not take that cache for its own."""
+    logits(copy)
+    (tmp_path / "library").write_bytes(b"a newer build")
+    monkeypatch.setattr(litert, "library_path", lambda: tmp_path / "library")
+    logits(copy)
+    assert len(packed(home)) == 1
 
 
 def test_a_truncated_weight_cache_is_rebuilt(copy, home):

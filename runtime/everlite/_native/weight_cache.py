@@ -4,6 +4,7 @@ XNNPACK trusts any cache file that it is given, and answers with that file's wei
 hash, the LiteRT build and the processor, and a file gets its name only once it is complete.
 """
 
+import functools
 import hashlib
 import os
 import shutil
@@ -18,8 +19,14 @@ from everlite._store import files
 _SLACK = 1.25  # packed weights are a little larger than stored ones
 
 
+@functools.cache
+def _build() -> str:
+    """Read once, as the library is: an upgrade may replace the file under a process that goes on with the old one."""
+    return files.sha256(litert.library_path())
+
+
 def _name() -> str:
-    key = f"{files.sha256(litert.library_path())}\n{machine.processor()}"
+    key = f"{_build()}\n{machine.processor()}"
     return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
