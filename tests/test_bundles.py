@@ -56,6 +56,8 @@ def test_a_damaged_bundle_is_refused_even_after_a_good_load(copy, name, change, 
         (lambda m: m.pop("width"), "manifest.width is missing"),
         (lambda m: m["cache"].update(heads="2"), "manifest.cache.heads cannot be '2'"),
         (lambda m: m["cache"]["layers"][0].update(rotary=5), "rotary is missing"),
+        (lambda m: m["cache"]["rotaries"][0].update(frequencies=[1e308] * 8), "frequency or factor is out of range"),
+        (lambda m: m["cache"]["rotaries"][0].update(factor=0), "frequency or factor is out of range"),
         (lambda m: m["files"].update({"../x": m["files"]["model.tflite"]}), "points outside the bundle"),
     ],
 )

@@ -106,6 +106,7 @@ def refused(checkpoint, message, **options):
         ({"model_type": "gpt2"}, 'model_type = "gpt2"; supported: .*"llama"'),
         ({"hidden_act": "relu"}, 'hidden_act = "relu"; supported: "silu"'),
         ({"rope_scaling": {"rope_type": "spiral"}}, 'rope_type = "spiral"; supported: "default"'),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 1e-320}}, "rope_scaling.*out of range"),
         ({"rope_parameters": {"mrope_section": [1, 2]}}, "unsupported option 'mrope_section'"),
         ({"rope_interleaved": True}, "unsupported option 'rope_interleaved'.*supported: attention_bias"),
         ({"sliding_window": 8}, "unsupported option 'sliding_window'"),

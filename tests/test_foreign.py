@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -161,6 +162,21 @@ def test_what_a_graph_cannot_support_is_named(make, tmp_path, home, edit, saying
     with pytest.raises(everlite.Error, match=saying):
         everlite.load(foreign.task(tmp_path / "m.task", foreign.tflite(tmp_path / "m.tflite", graphs)))
     assert not everlite.list_bundles()
+
+
+@pytest.mark.parametrize(
+    ("change", "saying"),
+    [
+        (lambda m: m["cache"]["layers"][0].update(window=8), "neither windows nor a drafter"),
+        (lambda m: m.update(vocabulary=m["vocabulary"] + 1), "the graph's logits"),
+    ],
+)
+def test_a_manifest_that_contradicts_its_graph_is_refused(ours, tmp_path, change, saying):
+    file = shutil.copytree(everlite.import_model(ours), tmp_path / "copy") / "manifest.json"
+    change(manifest := json.loads(file.read_text()))
+    tiny.write_json(file, manifest)
+    with pytest.raises(everlite.Error, match=saying):
+        everlite.load(file.parent)
 
 
 def test_other_refusals(make, graph, ours, tmp_path):

@@ -17,7 +17,7 @@ from fuzzing import cases, damaged_bytes, damaged_json
 from serving import serving
 from tiny_speech import sound
 
-pytestmark = pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::everlite.ContextWarning", "error::RuntimeWarning")
 
 
 def fuzz(count, attempt):

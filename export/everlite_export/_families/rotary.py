@@ -98,7 +98,12 @@ def from_options(options: Config, head_size: int, limit: int, partial: bool = Fa
     if options.number("rope_theta") <= 1:
         raise options.refuse("rope_theta", "a number above 1")
     base = _Base(options, options.number("rope_theta") ** (-np.arange(0, size, 2) / size), limit)
-    rotary = _TYPES[options.choice("rope_type", _TYPES, options.get("type", "default"))](base)
+    scaled = _TYPES[options.choice("rope_type", _TYPES, options.get("type", "default"))]
+    try:
+        with np.errstate(all="ignore"):  # `Rotary` refuses whatever has overflowed
+            rotary = scaled(base)
+    except (ValueError, OverflowError):
+        raise Error(f"{options.where} has rotary settings that are out of range") from None
     options.get("original_max_position_embeddings")  # means nothing to the types that did not read it
     options.require_all_read()
     return rotary

@@ -8,6 +8,7 @@ from everlite._store.records import require
 
 DRAFTER = "draft_"  # begins the names of a drafter's inputs and outputs
 MAX_BLOCK = 64
+_MOST_ROTARY = 1e3  # frequencies and factors in use are near 1 or below it; huge ones would turn keys into NaN
 SMALLEST_SCALE = 1e-30  # added to the largest magnitude of a row of an int8 cache, which is its scale
 
 
@@ -23,6 +24,8 @@ class Rotary:
     def __post_init__(self) -> None:
         long = self.frequencies if self.long_after is None else self.long_frequencies or []
         require(0 < len(self.frequencies) == len(long), "the rotary frequencies are incomplete")
+        sane = all(abs(frequency) <= _MOST_ROTARY for frequency in (*self.frequencies, *long))
+        require(sane and 0 < self.factor <= _MOST_ROTARY, "a rotary frequency or factor is out of range")
 
     @classmethod
     def from_base(cls, base: float, channels: int) -> "Rotary":

@@ -107,6 +107,9 @@ class Manifest(Contents):
         require(self.max_context > 0, "max_context must be positive")
         require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
         require(len(self.captures or []) <= len(self.cache.layers), "there are more captures than layers")
+        if self.static:
+            require([bank.window for bank in self.banks] == [None], "a static graph has neither windows nor a drafter")
+            require(self.static.logits.size == self.vocabulary, "the vocabulary is not that of the graph's logits")
         if d := self.drafter:
             require(0 <= d.mask_token < self.vocabulary >= d.vocabulary > 0, "the drafter's vocabulary is wrong")
             needed = [DRAFT_TOKENS] * (d.vocabulary < self.vocabulary)
