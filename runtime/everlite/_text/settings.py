@@ -12,7 +12,18 @@ from everlite._store.records import read_json
 from everlite._text.sampling import RANGES
 from everlite._text.tokenizer import Tokenizer
 
-FILES = [TOKENIZER, TEMPLATE, "tokenizer_config.json", "special_tokens_map.json", "generation_config.json"]
+FILES = [  # every file that is read here
+    TOKENIZER,
+    TEMPLATE,
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "config.json",
+]
 
 
 @dataclass(frozen=True)
@@ -50,7 +61,7 @@ def _sampling(generation: dict[str, Any]) -> SamplingDefaults:
     return SamplingDefaults(**values)
 
 
-def read_text_settings(file: Path, vocabulary: int) -> TextSettings:
+def read_text_settings(file: Path, vocabulary: int, overlay: Path | None = None) -> TextSettings:
     """`file` is a tokenizer.json, with the checkpoint's other files beside it."""
     folder, config = file.parent, _optional(file.with_name("config.json"))
     if not file.is_file():
