@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from everlite._errors import Error
+from everlite._errors import Error, file_errors
 
 Array = NDArray[Any]
 
@@ -106,6 +106,23 @@ def _destroy(handles: list[tuple[str, c_void_p]]) -> None:
         getattr(_library(), "LiteRtDestroy" + kind)(handle)
 
 
+def _map_graph(path: Path) -> Array:
+    """LiteRT is given memory, since on Windows it cannot open a path that has letters outside ASCII.
+
+    The mapping lasts as long as the array. It is read-only, so LiteRT must not be asked to rewrite the graph in it.
+    """
+    with file_errors(f"read {path}"), path.open("rb") as file:
+        try:
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        except ValueError:
+            raise Error(f"{path} is empty; copy or export the model again") from None
+
+
+def _close_model(handles: list[tuple[str, c_void_p]], mappings: list[Array]) -> None:
+    _destroy(handles)
+    mappings.clear()  # now, and not when the model is collected: Windows cannot move or delete a mapped file
+
+
 _stderr_lock = threading.Lock()
 
 
@@ -174,6 +191,14 @@ class Tensors:
         return cls(names, zeros(len(names), shape, dtype), free)
 
 
+def _cpu_settings(threads: int, weight_cache: int | None) -> str:
+    """TOML."""
+    settings = f"num_threads = {threads}\n"
+    if weight_cache is None:
+        return settings + 'weight_cache_file_path = ":memory"\n'
+    return settings + f"weight_cache_file_descriptor = {os.dup(weight_cache)}\n"  # XNNPACK closes its copy
+
+
 class CompiledModel:
     """A `.tflite` file, compiled for the CPU. One thread may run it at a time."""
 
@@ -183,14 +208,10 @@ class CompiledModel:
         With none, the packed weights stay in memory. Either way all signatures share one copy.
         """
         self._handles: list[tuple[str, c_void_p]] = []
-        self.close = weakref.finalize(self, _destroy, self._handles)
+        mappings = [_map_graph(path)]
+        graph = c_void_p(mappings[0].ctypes.data), c_size_t(mappings[0].nbytes)
+        self.close = weakref.finalize(self, _close_model, self._handles, mappings)
         self.close.atexit = False  # another thread may still be inside a run
-        settings = f"num_threads = {threads}\n"
-        if weight_cache is None:
-            settings += 'weight_cache_file_path = ":memory"\n'
-        else:
-            settings += f"weight_cache_file_descriptor = {os.dup(weight_cache)}\n"  # XNNPACK closes its copy
-        self._settings = ctypes.create_string_buffer(settings.encode())
         severity = _LOG_INFO if log.isEnabledFor(logging.DEBUG) else _LOG_SILENT
         choices = (_EnvironmentOption * 2)(
             _EnvironmentOption(_OPTION_ACCELERATORS, 0, _ANY_INT, _CPU),
@@ -198,7 +219,8 @@ class CompiledModel:
         )
         with stderr_to_log():
             environment = self._own("Environment", "CreateEnvironment", len(choices), choices)
-            model = self._own("Model", "CreateModelFromFile", environment, os.fsencode(path))
+            model = self._own("Model", "CreateModelFromBuffer", environment, *graph)
+            self._settings = ctypes.create_string_buffer(_cpu_settings(threads, weight_cache).encode())
             options = self._own("Options", "CreateOptions")
             _call("SetOptionsHardwareAccelerators", options, _CPU)
             for name in _SETTINGS_KEYS:

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import platform
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 _ROOT = Path("/")
 _MAX_DEFAULT_THREADS = 8  # decoding is bound by memory, and every operator waits for the slowest thread
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features", "isa")
+_MAC_FIELDS = ("machdep.cpu.brand_string", "hw.cpufamily", "kern.osrelease")
 
 
 def _lines(path: str | Path) -> list[str]:
@@ -38,11 +40,33 @@ def _cgroups(controller: str) -> list[Path]:
     return folders
 
 
+def _sysctl(name: str) -> bytes:
+    """One of macOS's facts; empty if this version lacks it."""
+    value = ctypes.create_string_buffer(1024)
+    size = ctypes.c_size_t(len(value))
+    if ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)):
+        return b""
+    return value.raw[: size.value]
+
+
+def _big_cores() -> int:
+    """How many this process may use. Every operator would wait for a thread on a little one."""
+    if platform.system() == "Linux":
+        cores = os.sched_getaffinity(0)
+        capacities = [sum(_numbers(_ROOT / f"sys/devices/system/cpu/cpu{core}/cpu_capacity")) for core in cores]
+        return sum(2 * capacity >= max(capacities) for capacity in capacities)
+
+    import psutil  # slow to import
+
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if platform.system() == "Darwin":  # psutil counts efficiency cores too; level 0 is the fastest kind
+        return int.from_bytes(_sysctl("hw.perflevel0.physicalcpu"), sys.byteorder) or physical
+    return min(physical, len(psutil.Process().cpu_affinity()))
+
+
 def default_threads() -> int:
     """The cores that this process may use, without the little ones, and within its cgroup's share of time."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    capacities = [sum(_numbers(_ROOT / f"sys/devices/system/cpu/cpu{core}/cpu_capacity")) for core in cores]
-    limits = [_MAX_DEFAULT_THREADS, sum(2 * capacity >= max(capacities) for capacity in capacities)]
+    limits = [_MAX_DEFAULT_THREADS, _big_cores()]
     for group in _cgroups("cpu"):
         share = [n for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for n in _numbers(group / name)]
         if len(share) == 2 and share[1]:  # rounded down, since the threads spin and would be throttled
@@ -52,22 +76,34 @@ def default_threads() -> int:
 
 def total_memory() -> int | None:
     """Bytes: the machine's, or its cgroup's limit."""
+    import psutil  # slow to import
+
     names = "memory.max", "memory.limit_in_bytes"
     limits = [n for group in _cgroups("memory") for name in names for n in _numbers(group / name)]
-    with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError):  # a sandbox may hide /proc
+        limits.append(psutil.virtual_memory().total)
     return min(limits, default=None)
+
+
+def _processor_facts() -> list[str]:
+    if platform.system() == "Darwin":  # a system update can reveal more of a chip's features
+        return [_sysctl(name).hex() for name in _MAC_FIELDS]
+    if platform.system() == "Windows":  # that gives the model but no features; the name stays until it is changed
+        return [platform.processor(), platform.node()]
+    facts = {line for line in _lines("/proc/cpuinfo") if line.split(":")[0].strip() in _CPU_FIELDS}
+    # Where the features cannot be read, the host's name keeps a shared folder from serving two machines.
+    return sorted(facts or {platform.node()})
 
 
 def processor() -> str:
     """Differs between any two processors for which XNNPACK may pick different kernels."""
-    facts = {line for line in _lines("/proc/cpuinfo") if line.split(":")[0].strip() in _CPU_FIELDS}
-    # Where the features cannot be read, the host's name keeps a shared folder from serving two machines.
-    return "\n".join([platform.system(), platform.machine(), *sorted(facts or {platform.node()})])
+    return "\n".join([platform.system(), platform.machine(), *_processor_facts()])
 
 
 def _advise(files: Sequence[os.stat_result], advice: str) -> None:
     """About this process's read-only mappings of the files."""
+    if sys.platform != "linux":
+        return
     inodes = {str(file.st_ino) for file in files}
     for line in _lines("/proc/self/maps"):
         span, access, _, _, inode, *_ = line.split()
@@ -81,13 +117,14 @@ def release_pages(*files: os.stat_result) -> None:
     _advise(files, "MADV_DONTNEED")
 
 
-def use_huge_pages(descriptor: int, just_written: bool) -> None:
-    """Each step sweeps the whole file, and in a virtual machine small pages can cost a sixth of the time.
-
-    Only pages read from the disk come huge, so those that writing left in memory are dropped.
-    """
-    if just_written and hasattr(os, "posix_fadvise"):
+def drop_written_pages(descriptor: int) -> None:
+    """Only pages read from the disk come huge, and not those that writing left in memory."""
+    if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def use_huge_pages(descriptor: int) -> None:
+    """Each step sweeps the whole file, and in a virtual machine small pages can cost a sixth of the time."""
     _advise([os.fstat(descriptor)], "MADV_HUGEPAGE")
 
 

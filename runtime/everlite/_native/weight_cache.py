@@ -8,15 +8,16 @@ import functools
 import hashlib
 import os
 import shutil
+import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from everlite._native import litert, machine
 from everlite._store import files
 
 _SLACK = 1.25  # packed weights are a little larger than stored ones
+_STALE_SECONDS = 7 * 24 * 3600
 
 
 @functools.cache
@@ -30,48 +31,81 @@ def _name() -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
-def _stamp(file: BinaryIO) -> str:
-    stat = os.fstat(file.fileno())
+def _stamp(stat: os.stat_result) -> str:
     return f"-{stat.st_size}-{stat.st_mtime_ns}"
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    """Removes caches that have been changed, on which XNNPACK might abort, and the twins that rival processes made."""
+    found = None
+    for path in sorted(folder.glob(f"{name}-*.xnnpack")):
+        with suppress(OSError):
+            if found is None and path.stem.endswith(_stamp(path.stat())):
+                found = path
+            else:
+                path.unlink()
+    return found
+
+
+def _note_use(path: Path) -> None:
+    """Sets the access time, which many file systems do not keep up by themselves."""
+    with suppress(OSError):
+        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+
+
+def _prune_stale(packed: Path) -> None:
+    """Another build's or processor's caches go once they are unused: two environments or machines may share a home."""
+    name = _name()
+    for path in packed.glob("*/*.xnnpack"):
+        with suppress(OSError):
+            if not path.name.startswith(name) and time.time() - path.stat().st_atime > _STALE_SECONDS:
+                path.unlink()
+
+
+def _pack(graph: Path, folder: Path, name: str, compile_with: Callable[[int], litert.CompiledModel]) -> Path | None:
+    """Writes a new cache; None if there is no room for one."""
+    with files.staging(folder) as staging:
+        # XNNPACK aborts the process when a write fails.
+        if shutil.disk_usage(folder).free <= _SLACK * graph.stat().st_size + (1 << 20):
+            return None
+        new = staging / "packed"
+        with new.open("w+b") as file:
+            with machine.releasing_pages(graph.stat(), os.fstat(file.fileno())):
+                compile_with(file.fileno()).close()  # Windows cannot rename a file that is open or mapped
+            os.fsync(file.fileno())
+            machine.drop_written_pages(file.fileno())
+        path = folder / f"{name}{_stamp(new.stat())}.xnnpack"
+        files.rename(new, path)
+    return path
 
 
 def compile_cached(
     graph: Path, folder: Path, threads: int, warm_up: Callable[[litert.CompiledModel], None] = lambda _: None
 ) -> litert.CompiledModel:
     """Compiles `graph`. `folder` is named after the graph's hash; `warm_up` runs before a new cache is published."""
-    name = _name()
-    for path in folder.glob(f"{name}-*.xnnpack"):
-        try:
-            with path.open("rb") as file:
-                if path.stem.endswith(_stamp(file)):  # else it has been changed, and XNNPACK might abort on it
-                    model = litert.CompiledModel(graph, threads, file.fileno())
-                    machine.use_huge_pages(file.fileno(), just_written=False)
-                    warm_up(model)
-                    return model
-            path.unlink()
-        except OSError:
-            continue
+    warmed = False
 
-    with ExitStack() as stack:
+    def compile_with(weight_cache: int | None) -> litert.CompiledModel:
+        nonlocal warmed
+        model = litert.CompiledModel(graph, threads, weight_cache)
         try:
-            staging = stack.enter_context(files.staging(folder))
-            # XNNPACK aborts the process when a write fails.
-            roomy = shutil.disk_usage(folder).free > _SLACK * graph.stat().st_size + (1 << 20)
-            new = stack.enter_context((staging / "packed").open("w+b")) if roomy else None
-        except OSError:
-            new = None
-        if new is None:
-            with machine.releasing_pages(graph.stat()):
-                model = litert.CompiledModel(graph, threads)
+            if not warmed:
                 warm_up(model)
-            return model
-        with machine.releasing_pages(graph.stat(), os.fstat(new.fileno())):
-            model = litert.CompiledModel(graph, threads, new.fileno())
-            warm_up(model)
-        try:
-            os.fsync(new.fileno())
-            machine.use_huge_pages(new.fileno(), just_written=True)
-            (staging / "packed").rename(folder / f"{name}{_stamp(new)}.xnnpack")
-        except OSError:
-            pass  # this process has its mapping; the next one packs again
+        except BaseException:
+            model.close()
+            raise
+        warmed = True
         return model
+
+    name = _name()
+    with suppress(OSError):  # with no usable disk, the weights are packed in memory
+        _prune_stale(folder.parent)
+        path = _find(folder, name) or _pack(graph, folder, name, compile_with)
+        if path:
+            _note_use(path)
+            with path.open("rb") as file:
+                model = compile_with(file.fileno())
+                machine.use_huge_pages(file.fileno())
+            return model
+    with machine.releasing_pages(graph.stat()):
+        return compile_with(None)
