@@ -61,12 +61,22 @@ def settings(model: "Model", max_tokens: int | None, options: Options) -> Settin
     if not isinstance(variables := given.get("template_variables", {}), Mapping):
         raise Error("template_variables must map names to values")
     numbers: dict[str, Any] = {k: _checks.number(k, given[k], *span) for k, span in RANGES.items() if k in given}
+    begin_suppress_tokens = manifest.begin_suppress_tokens or []
+    if given.get("answer_prefix"):  # the answer has begun already
+        begin_suppress_tokens = []
     sampling = Sampling(
         top_k=_checks.integer("top_k", given["top_k"], 0),
         logit_bias=_logit_bias(given.get("logit_bias", {}), manifest.vocabulary),
         seed=_checks.integer("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64 if "seed" in given else None,
+        suppress_tokens=manifest.suppress_tokens or [],
+        begin_suppress_tokens=begin_suppress_tokens,
         **numbers,
     )
+    constraint = None
+    if "json_schema" in given:
+        banned = [token for token, bias in sampling.logit_bias.items() if bias == -math.inf]
+        banned += [*sampling.suppress_tokens, *sampling.begin_suppress_tokens]
+        constraint = model._schemas.compile(given["json_schema"], banned)
     static = None if given.get("ignore_stop_tokens") else manifest.static
     most = min(MAX_LOGPROBS, manifest.vocabulary)
     return Settings(
@@ -76,7 +86,7 @@ def settings(model: "Model", max_tokens: int | None, options: Options) -> Settin
         stop_tokens=frozenset(() if given.get("ignore_stop_tokens") else manifest.stop_tokens),
         logprobs=_checks.integer("logprobs", given["logprobs"], 0, most) if "logprobs" in given else None,
         template_variables=variables,
-        constraint=model._schemas.compile(given["json_schema"]) if "json_schema" in given else None,
+        constraint=constraint,
         answer_prefix=given.get("answer_prefix", ""),
         draft=model._draft_choice(given.get("draft", "auto")),
         priority=_checks.integer("priority", given.get("priority", 0), -MAX_PRIORITY, MAX_PRIORITY),

@@ -96,6 +96,8 @@ class Manifest(Contents):
     stop_tokens: list[int]
     special_tokens: dict[str, str]
     sampling: SamplingDefaults
+    suppress_tokens: list[int] | None = None  # never chosen
+    begin_suppress_tokens: list[int] | None = None  # never chosen as an answer's first token
     turns: TurnFormat | None = None
     captures: list[int] | None = None  # the layers whose outputs each step returns
     drafter: Drafter | None = None
@@ -106,6 +108,8 @@ class Manifest(Contents):
         require(0 < self.width <= 1 << 16 and 0 < self.vocabulary <= 1 << 22, "the model has no shape")
         require(self.max_context > 0, "max_context must be positive")
         require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
+        suppressed = [*(self.suppress_tokens or []), *(self.begin_suppress_tokens or [])]
+        require(all(0 <= token < self.vocabulary for token in suppressed), "a suppressed token is out of range")
         require(len(self.captures or []) <= len(self.cache.layers), "there are more captures than layers")
         if self.static:
             require([bank.window for bank in self.banks] == [None], "a static graph has neither windows nor a drafter")

@@ -21,6 +21,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_json(files.read_whole(path, _MOST_BYTES), str(path))
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def parse_json(text: str | bytes, what: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

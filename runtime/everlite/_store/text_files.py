@@ -14,6 +14,15 @@ _MARKS = [  # UTF-32's little-endian mark begins with UTF-16's
 ]
 
 
+def decode_utf8(data: bytes, name: object) -> str:
+    """For a file that programs write, such as a template or a tokenizer."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise Error(f"{name} is not UTF-8 (line {line}); save it as UTF-8") from None
+
+
 def read_text(file: str | os.PathLike[str] | BinaryIO) -> str:
     """UTF-8, or any Unicode encoding that has a byte-order mark. Every kind of line end becomes a newline."""
     if isinstance(file, str | os.PathLike):

@@ -9,6 +9,7 @@ from everlite._text.tokenizer import Tokenizer
 
 def open_tokenizer(bundle: Bundle[Manifest] | Bundle[SpeechManifest]) -> Tokenizer:
     m = bundle.manifest
+    # An export refuses files that are not UTF-8, but early releases copied them, and their bundles must still open.
     source, template = (
         read_whole(bundle.folder / name).decode("utf-8-sig", "replace") if name in m.files else None
         for name in (TOKENIZER, TEMPLATE)

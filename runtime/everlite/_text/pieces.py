@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from everlite._errors import Error, extra, first_line
+from everlite._text.added_tokens import AddedToken
 from everlite._text.tokenizer import Tokenizer
 
 # A later field of a protocol buffer overrides an earlier one. This is normalizer_spec, with add_dummy_prefix and
@@ -26,15 +27,9 @@ class _Backend:
         # Turn markers are often ordinary pieces, and then only their use tells them apart.
         marks = {self.whole.piece_to_id(mark) for mark in re.findall(r"<[^<>\s]+>", template)} - {self.whole.unk_id()}
         ids = sorted({*marks, *stop_tokens, *filter(self.whole.is_control, range(len(self.whole)))})
-        plain = {"special": True, "lstrip": False, "rstrip": False}
-        self.added_tokens = {
-            i: SimpleNamespace(content=self.whole.id_to_piece(i), **plain) for i in ids if i < len(self.whole)
-        }
+        self.added_tokens = {i: AddedToken(self.whole.id_to_piece(i), special=True) for i in ids if i < len(self.whole)}
         self._ids = {token.content: i for i, token in self.added_tokens.items()}
         self._pattern = re.compile("({})".format("|".join(map(re.escape, sorted(self._ids, key=len)[::-1])) or "(?!)"))
-
-    def get_added_tokens_decoder(self) -> dict[int, SimpleNamespace]:
-        return self.added_tokens
 
     def encode(self, text: str, add_special_tokens: bool, encode_special_tokens: bool = False) -> SimpleNamespace:
         ids = []

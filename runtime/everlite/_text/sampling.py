@@ -1,4 +1,4 @@
-"""Picks the next token. The order is transformers': bias, penalties, temperature, top-k, top-p, min-p."""
+"""Picks the next token. The order is transformers': bias, penalties, suppression, temperature, top-k, top-p, min-p."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,12 +23,14 @@ _BLOCK = 256
 
 @dataclass(frozen=True)
 class Sampling(SamplingDefaults):
-    """What a checkpoint can set, and what only a request can."""
+    """The checkpoint's defaults as a request has changed them, and the rest of what decides a token."""
 
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int | None = None
+    suppress_tokens: Sequence[int] = ()
+    begin_suppress_tokens: Sequence[int] = ()  # at the answer's first token only
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,19 @@ class Sampler:
         self._random = np.random.default_rng(s.seed) if s.temperature else None  # its import is slow
         self._bias = np.array(list(s.logit_bias), np.intp), np.array(list(s.logit_bias.values()), np.float32)
         self._adjusts = bool(s.logit_bias or s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1)
+        self._suppressed = np.array(s.suppress_tokens, np.intp)
+        self._suppressed_first = np.array([*s.suppress_tokens, *s.begin_suppress_tokens], np.intp)
 
     def pick(self, logits: Array, recent: Sequence[int], generated: int) -> int:
         """`recent` are the tokens that penalties look at; the last `generated` of them are this answer's."""
         scores = self._adjusted(logits, recent, generated) if self._adjusts else logits
+        suppressed = self._suppressed if generated else self._suppressed_first
+        if len(suppressed):
+            scores = scores.copy()  # the logits are the caller's
+            scores[suppressed] = -np.inf
         best = int(scores.argmax())
         if not np.isfinite(scores[best]):
-            raise Error("no token has a finite score; check logit_bias, or export the model again")
+            raise Error("no token has a finite score; check logit_bias and suppress_tokens, or export the model again")
         if not self._random:
             return best
         s, (first, second) = self._settings, self._random.random(2)

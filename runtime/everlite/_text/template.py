@@ -48,6 +48,13 @@ class ChatTemplate:
         environment.globals.update(raise_exception=_refuse, strftime_now=_today)
         return environment.metered(self._source)
 
+    def compiles(self) -> bool:
+        try:
+            with sandbox.limited([]):
+                return bool(self._compiled)
+        except Exception:  # as in `render`
+            return False
+
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens}
         try:

@@ -11,6 +11,8 @@ import tokenizers
 from everlite import _checks
 from everlite._errors import Error, first_line
 from everlite._native import machine
+from everlite._text import added_tokens
+from everlite._text.added_tokens import AddedToken
 from everlite._text.template import ChatTemplate, Message, checked_messages
 
 # Unicode sets this character aside for a program's own use. It marks where a message quoted a special token.
@@ -45,6 +47,24 @@ class Tokenizer:
         self._template = ChatTemplate(template, special_tokens)
         self._bos = special_tokens.get("bos_token")
         self._backend = self._load()
+        self._added_tokens = self._read_added_tokens()
+        # A tokenizer can have added tokens that the model has no rows for. Without them, text that spells one stays
+        # text. Those that mark up a chat are kept, so that a chat fails instead of being misread.
+        markup = " ".join([template or "", self._bos or "", special_tokens.get("eos_token", "")])
+        missing = {t.content for i, t in self._added_tokens.items() if i >= vocabulary and t.content not in markup}
+        if missing and source:
+            self._source = added_tokens.edited(source, remove=missing)
+            self._backend = self._load()
+            self._added_tokens = self._read_added_tokens()
+
+    def _read_added_tokens(self) -> dict[int, AddedToken]:
+        added = getattr(self._backend, "added_tokens", None)  # tokenizers 1.0 and later
+        if added is None:
+            added = self._backend.get_added_tokens_decoder()
+        return {
+            index: AddedToken(t.content, t.single_word, t.lstrip, t.rstrip, t.normalized, t.special)
+            for index, t in added.items()
+        }
 
     def _load(self) -> Any:
         try:
@@ -75,6 +95,16 @@ class Tokenizer:
 
     def _decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def _require_in_model(self, ids: list[int]) -> list[int]:
+        """For ids that this tokenizer made."""
+        if max(ids, default=0) >= self._vocabulary:
+            token = max(ids)
+            raise Error(
+                f"the prompt needs token {token} ({self._decode([token], False)!r:.40}), and the model has only"
+                f" {self._vocabulary}; export it with the tokenizer and the embeddings that it was trained with"
+            )
+        return ids
 
     def _same_tokens(self, other: "Tokenizer") -> bool:
         """Whether each id means the same in both. Either may have added more at the end."""
@@ -114,8 +144,8 @@ class Tokenizer:
         return text
 
     @functools.cached_property
-    def _specials(self) -> dict[str, tuple[int, Any]]:
-        added = (getattr(self._backend, "added_tokens", None) or self._backend.get_added_tokens_decoder()).items()
+    def _specials(self) -> dict[str, tuple[int, AddedToken]]:
+        added = self._added_tokens.items()
         return {token.content: (index, token) for index, token in added if token.special and len(token.content) > 1}
 
     @functools.cached_property
