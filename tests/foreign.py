@@ -12,6 +12,7 @@ from litert_lm_builder.runtime.proto import llm_metadata_pb2
 from everlite_export import _pipeline
 from everlite_export._checkpoint.source import Source
 from everlite_export._decoder.attention import cache_layout
+from everlite_export._decoder.lower import Lowering, shared_weights
 from everlite_export._decoder.nodes import ordered
 from everlite_export._litertlm import graphs as static
 from everlite_export._options import Options
@@ -27,6 +28,46 @@ def graphs(checkpoint, length=LENGTH):
     layout = cache_layout(ordered(described.network.hidden), "float32")
     storage = _pipeline._storage(described, Options("float32", "float32"), None)
     return static.lower(described.network, storage, layout, length)
+
+
+class _WritesFirst(static._StaticInputs):
+    """Attention as Google's converters lower it: the cache's length is in shapes only, so LiteRT can replace it."""
+
+    def attend(self, q, k, v):
+        g, heads, size, rows = self.g, self.layout.heads, self.layout.head_size, self.rows
+        index, _ = next(self._layers)
+        width = q.shape[1]
+        group = width // (heads * size)
+        keys = self._written(f"kv_cache_k_{index}", self._by_head(k, heads), 2)
+        values = self._written(f"kv_cache_v_{index}", self._by_head(v, heads).transpose(0, 1, 3, 2), 3)
+        q = self._by_head(q, heads * group).reshape(1, heads, group * rows, size)
+        scores = g.matmul(q, keys, transpose_y=True).reshape(1, heads * group, rows, self._length)
+        weights = g.softmax(scores + self._given_mask).reshape(1, heads, group * rows, self._length)
+        result = g.matmul(weights, values, transpose_y=True)
+        return result.reshape(1, heads * group, rows, size).transpose(0, 2, 1, 3).reshape(-1, width)
+
+    def _written(self, name, new, axis):
+        g = self.g
+        cache = g.input(name, (*new.shape[:axis], self._length, *new.shape[axis + 1 :]))
+        corner = g.slice(self._positions, 0, 0, 1) * (np.arange(4) == axis)
+        updated = g.apply("DYNAMIC_UPDATE_SLICE", [cache, new, corner], cache.shape)
+        g.output(name, updated)
+        return updated
+
+
+def resizable_graphs(checkpoint, length, chunks=(8, 24)):
+    described = _pipeline.describe(Source.find(checkpoint))
+    network = described.network
+    layout = cache_layout(ordered(network.hidden), "float32")
+    weights = shared_weights(_pipeline._storage(described, Options("float32", "float32"), None))
+    result = []
+    for rows in (*chunks, 1):
+        g = Graph("decode" if rows == 1 else f"prefill_{rows}")
+        logits = Lowering(g, network, weights, _WritesFirst(g, layout, rows, length)).run(network.logits)
+        if rows == 1:
+            g.output("logits", logits.reshape(1, 1, network.logits.width))
+        result.append(g)
+    return result
 
 
 def named(tensors, name):
@@ -111,15 +152,34 @@ def metadata():
     return result.SerializeToString()
 
 
-def task(path, graph, embedder=None):
+def field(number, value):
+    """One field of a protocol buffer: a small number, text, or a message."""
+
+    def varint(n):
+        return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + varint(n >> 7)
+
+    if isinstance(value, int):
+        return varint(number << 3) + varint(value)
+    data = value.encode() if isinstance(value, str) else value
+    return varint(number << 3 | 2) + varint(len(data)) + data
+
+
+def parameters():
+    """MediaPipe's LlmParameters, as its bundler writes it when given each role's prefix and suffix."""
+    user, model = (field(2, f"{START}{role}\n") + field(3, f"{END}\n") for role in ("user", "model"))
+    single = field(2, f"{START}user\n") + field(3, f"{END}\n{START}model\n")
+    return field(5, END) + field(6, "<s>") + field(8, single) + field(17, field(1, user) + field(2, model))
+
+
+def task(path, graph, embedder=None, about=None, tokenizer=None):
     with path.open("wb") as file:
         file.write(bytes(4))  # as MediaPipe's bundler pads it
         with zipfile.ZipFile(file, "w") as archive:
             archive.write(graph, "TF_LITE_PREFILL_DECODE")
             if embedder:
                 archive.write(embedder, "TF_LITE_EMBEDDER")
-            archive.writestr("TOKENIZER_MODEL", pieces())
-            archive.writestr("METADATA", metadata())
+            archive.writestr("TOKENIZER_MODEL", tokenizer or pieces())
+            archive.writestr("METADATA", parameters() if about is None else about)
     return path
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from typing import overload
 
@@ -11,12 +12,13 @@ from everlite._engine.buffers import bytes_of
 from everlite._engine.eviction import Rule
 from everlite._engine.ring import Ring
 from everlite._errors import Error
-from everlite._foreign import importing
-from everlite._native import machine
+from everlite._foreign import importing, placeholders
+from everlite._native import machine, weight_cache
+from everlite._native.litert import CompiledModel
 from everlite._speech.model import SpeechModel
 from everlite._store.bundle import Bundle, PathLike, open_bundle
 from everlite._store.layout import Rotary
-from everlite._store.manifest import GRAPH, Contents, SpeechManifest
+from everlite._store.manifest import GRAPH, Contents, Manifest, SpeechManifest
 
 _MAX_THREADS, _MAX_SESSIONS = 256, 256
 _OWN_BYTES = 100_000_000  # Python, LiteRT and the tokenizer
@@ -32,6 +34,29 @@ def _require_memory(manifest: Contents, cache_bytes: int) -> None:
             f" {cache_bytes / 1e6:,.0f} for a full cache), and this device has {total / 1e6:,.0f} MB;"
             f" use {shorter}a smaller model, or int4 weights"
         )
+
+
+def _compile(bundle: Bundle[Manifest], rule: Rule, threads: int) -> tuple[Bundle[Manifest], CompiledModel]:
+    """Also returns the bundle as it was compiled: a placeholder for the cache's length gives way to the context."""
+    manifest = bundle.manifest
+    static = manifest.static
+    sizes = {}
+    if static and manifest.model_type == importing.IMPORTED:
+        sizes = placeholders.choose_sizes(static, rule.context)
+    if static and sizes:
+        smaller = placeholders.resized(static, sizes)
+        _require_memory(manifest, smaller.nbytes)
+        bundle.check()
+        resized = Bundle(bundle.folder, dataclasses.replace(manifest, static=smaller))
+        compiled = placeholders.compile_resized(resized, threads, sizes)
+        if compiled:
+            return resized, compiled
+        message = f"LiteRT cannot resize {manifest.source}, so each token costs as much as at its full {static.length}"
+        warnings.warn(f"{message} slots; export it with a shorter cache", stacklevel=3)
+    slots = [Ring.fitting(rule.context, rule.keep, bank.window).capacity(rule.context) for bank in manifest.banks]
+    _require_memory(manifest, static.nbytes if static else bytes_of(manifest.banks, slots))
+    bundle.check()
+    return bundle, weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads)
 
 
 @overload
@@ -92,6 +117,7 @@ def load(
         raise Error(f"{manifest.source} is a text model, so it has no look-ahead and cannot transcribe")
     rule = Rule.checked(manifest.max_context, context, keep, drop, on_full)
     if static := manifest.static:
+        importing.warn_of_lost_metadata(manifest)
         static = dataclasses.replace(static, rotary=importing.per_layer(rotary, len(static.keys)) or static.rotary)
         manifest = dataclasses.replace(manifest, static=static)
         if drop is None and not static.rotary:
@@ -100,7 +126,5 @@ def load(
         raise Error(f"{manifest.source} has its own rotary settings; only another exporter's model takes them")
     memory = (machine.total_memory() or 8 << 30) // 8 if memory is None else _checks.integer("memory", memory, 1)
     limits = _checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS), _checks.integer("queue", queue, 1)
-    slots = [Ring.fitting(rule.context, keep, bank.window).capacity(rule.context) for bank in manifest.banks]
-    _require_memory(manifest, static.nbytes if static else bytes_of(manifest.banks, slots))
-    bundle.check()
-    return Model(Bundle(folder, manifest), rule, threads, memory, *limits)
+    loaded, compiled = _compile(Bundle(folder, manifest), rule, threads)
+    return Model(loaded, compiled, rule, threads, memory, *limits)

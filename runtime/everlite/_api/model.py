@@ -26,7 +26,7 @@ from everlite._engine.policy import Policy
 from everlite._engine.scheduler import Scheduler
 from everlite._errors import Error
 from everlite._foreign.executor import StaticExecutor
-from everlite._native import weight_cache
+from everlite._native.litert import CompiledModel
 from everlite._store.bundle import Bundle, PathLike
 from everlite._store.manifest import GRAPH, Manifest
 from everlite._text.constraint import Schemas
@@ -45,14 +45,20 @@ class Model:
     """Weights, a tokenizer and an eviction rule. Get one from `load`. Any thread may use it at any time."""
 
     def __init__(
-        self, bundle: Bundle[Manifest], rule: Rule, threads: int, memory: int, max_sessions: int, queue: int
+        self,
+        bundle: Bundle[Manifest],
+        compiled: CompiledModel,
+        rule: Rule,
+        threads: int,
+        memory: int,
+        max_sessions: int,
+        queue: int,
     ) -> None:
         self._manifest = manifest = bundle.manifest
         self._rule = rule
         self.path, self.threads, self.max_sessions = bundle.folder, threads, max_sessions
         self.context, self.keep, self.drop = rule.context, rule.keep, rule.drop
         self.tokenizer = tokenizer = open_tokenizer(bundle)
-        compiled = weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads)
         token_bytes = sum(bank.slot_bytes for bank in manifest.banks)
         policy = Policy(most_padding=manifest.files[GRAPH].size // (_ATTENTION_COST * token_bytes))
         executor = (

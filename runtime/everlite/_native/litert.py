@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
@@ -36,6 +36,8 @@ _MAPPED_FROM = 1 << 19
 _ELEMENT_TYPES = {"float32": 1, "int32": 2, "bool": 6, "int16": 7, "int8": 9, "float16": 10}
 _CPU = 1
 _OPTION_ACCELERATORS, _OPTION_LOG_SEVERITY, _ANY_INT = 24, 25, 2
+_OPTION_MAGIC_NUMBERS = 16
+_ANY_POINTER = 9
 _LOG_INFO, _LOG_SILENT = 1, 4
 # LiteRT 2.3 looks for the CPU's settings under the first key and 2.4 under the second. Each ignores the other
 # without a word, and then runs on one thread with no weight cache.
@@ -48,6 +50,19 @@ class _TensorType(ctypes.Structure):
 
 class _EnvironmentOption(ctypes.Structure):
     _fields_ = (("tag", c_int), ("_padding", c_int), ("type", c_int), ("value", c_int64))
+
+
+class _MagicNumber(ctypes.Structure):
+    _fields_ = (("placeholder", c_int64), ("size", c_int64), ("signature_prefix", c_char_p))
+
+
+def _magic_numbers(sizes: Mapping[int, int]) -> ctypes.Structure:
+    """LiteRtMagicNumberConfigs, for every signature."""
+
+    class Configs(ctypes.Structure):
+        _fields_ = (("count", c_int64), ("configs", _MagicNumber * len(sizes)))
+
+    return Configs(len(sizes), tuple(_MagicNumber(*pair) for pair in sizes.items()))
 
 
 _keep_payload = ctypes.CFUNCTYPE(None, c_void_p)(lambda _: None)  # Python owns the options' text
@@ -106,14 +121,15 @@ def _destroy(handles: list[tuple[str, c_void_p]]) -> None:
         getattr(_library(), "LiteRtDestroy" + kind)(handle)
 
 
-def _map_graph(path: Path) -> Array:
+def _map_graph(path: Path, writable: bool) -> Array:
     """LiteRT is given memory, since on Windows it cannot open a path that has letters outside ASCII.
 
-    The mapping lasts as long as the array. It is read-only, so LiteRT must not be asked to rewrite the graph in it.
+    The mapping lasts as long as the array. What is written to it stays in this process.
     """
+    access = mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
     with file_errors(f"read {path}"), path.open("rb") as file:
         try:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=access), np.uint8)
         except ValueError:
             raise Error(f"{path} is empty; copy or export the model again") from None
 
@@ -202,21 +218,28 @@ def _cpu_settings(threads: int, weight_cache: int | None) -> str:
 class CompiledModel:
     """A `.tflite` file, compiled for the CPU. One thread may run it at a time."""
 
-    def __init__(self, path: Path, threads: int, weight_cache: int | None = None) -> None:
+    def __init__(
+        self, path: Path, threads: int, weight_cache: int | None = None, sizes: Mapping[int, int] | None = None
+    ) -> None:
         """`weight_cache` is an open file: XNNPACK fills an empty one with packed weights, and maps a full one.
 
         With none, the packed weights stay in memory. Either way all signatures share one copy.
+        `sizes` replaces placeholders in the graph's shapes, which LiteRT calls magic numbers.
         """
         self._handles: list[tuple[str, c_void_p]] = []
-        mappings = [_map_graph(path)]
+        mappings = [_map_graph(path, writable=bool(sizes))]
         graph = c_void_p(mappings[0].ctypes.data), c_size_t(mappings[0].nbytes)
         self.close = weakref.finalize(self, _close_model, self._handles, mappings)
         self.close.atexit = False  # another thread may still be inside a run
         severity = _LOG_INFO if log.isEnabledFor(logging.DEBUG) else _LOG_SILENT
-        choices = (_EnvironmentOption * 2)(
+        chosen = [
             _EnvironmentOption(_OPTION_ACCELERATORS, 0, _ANY_INT, _CPU),
             _EnvironmentOption(_OPTION_LOG_SEVERITY, 0, _ANY_INT, severity),
-        )
+        ]
+        if sizes:
+            self._sizes = _magic_numbers(sizes)  # the environment keeps only its address
+            chosen.append(_EnvironmentOption(_OPTION_MAGIC_NUMBERS, 0, _ANY_POINTER, ctypes.addressof(self._sizes)))
+        choices = (_EnvironmentOption * len(chosen))(*chosen)
         with stderr_to_log():
             environment = self._own("Environment", "CreateEnvironment", len(choices), choices)
             model = self._own("Model", "CreateModelFromBuffer", environment, *graph)

@@ -9,7 +9,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -80,14 +80,21 @@ def _pack(graph: Path, folder: Path, name: str, compile_with: Callable[[int], li
 
 
 def compile_cached(
-    graph: Path, folder: Path, threads: int, warm_up: Callable[[litert.CompiledModel], None] = lambda _: None
+    graph: Path,
+    folder: Path,
+    threads: int,
+    warm_up: Callable[[litert.CompiledModel], None] = lambda _: None,
+    sizes: Mapping[int, int] | None = None,
 ) -> litert.CompiledModel:
-    """Compiles `graph`. `folder` is named after the graph's hash; `warm_up` runs before a new cache is published."""
+    """Compiles `graph`. `folder` is named after the graph's hash; `warm_up` runs before a new cache is published.
+
+    `sizes` replaces placeholders. They change no weight, so one cache serves every size.
+    """
     warmed = False
 
     def compile_with(weight_cache: int | None) -> litert.CompiledModel:
         nonlocal warmed
-        model = litert.CompiledModel(graph, threads, weight_cache)
+        model = litert.CompiledModel(graph, threads, weight_cache, sizes)
         try:
             if not warmed:
                 warm_up(model)
