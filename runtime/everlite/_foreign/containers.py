@@ -14,18 +14,20 @@ from everlite._store.manifest import EMBEDDER, GRAPH, PIECES, TOKENIZER
 
 MISREADS = struct.error, ValueError, TypeError, IndexError, AttributeError, OverflowError  # of a damaged flatbuffer
 ROTARY_KEY = "everlite_cache"  # a CacheLayout, in the system metadata of the files that we write
+TEMPLATE_KEY = "everlite_chat_template"  # the name of their section that has the checkpoint's own template
 _MODELS = {"tf_lite_prefill_decode": GRAPH, "tf_lite_embedder": EMBEDDER}
 _TASK_ENTRIES = {name.upper(): file for name, file in _MODELS.items()} | {"TOKENIZER_MODEL": PIECES}
 _TFLITE, _PIECES, _LLM_METADATA, _TOKENIZER, _WEIGHTS, _EXECUTOR_METADATA = 3, 4, 5, 6, 7, 9
+_GENERIC = 1
 _MOST_ENTRIES, _STRING = 1024, 9
 
 
 @dataclass
 class Metadata:
-    """Protocol buffers, unparsed."""
-
-    llm: bytes = b""
+    llm: bytes = b""  # protocol buffers, unparsed
     executor: bytes = b""
+    parameters: bytes = b""  # of a .task
+    template: str = ""
     system: dict[str, str] = field(default_factory=dict)
 
 
@@ -58,9 +60,8 @@ def _litertlm(file: BinaryIO, size: int, folder: Path) -> Metadata:
         kind, start, end = section.DataType(), section.BeginOffset(), section.EndOffset()
         if not header_end <= start <= end <= size:
             raise ValueError(f"a section ends at byte {end:,} of {size:,}")
-        model = (
-            _strings(section.ItemsLength(), section.Items, schema).get("model_type", "tf_lite_prefill_decode").lower()
-        )
+        items = _strings(section.ItemsLength(), section.Items, schema)
+        model = items.get("model_type", "tf_lite_prefill_decode").lower()
         file.seek(start)
         if model not in _MODELS:
             continue
@@ -81,6 +82,8 @@ def _litertlm(file: BinaryIO, size: int, folder: Path) -> Metadata:
             metadata.llm = _small(file, end - start)
         elif kind == _EXECUTOR_METADATA:
             metadata.executor = _small(file, end - start)
+        elif kind == _GENERIC and items.get("name") == TEMPLATE_KEY:
+            metadata.template = _small(file, end - start).decode()
     return metadata
 
 
@@ -94,7 +97,12 @@ def _task(file: BinaryIO, size: int, folder: Path) -> Metadata:
         for name in entries.keys() & _TASK_ENTRIES:
             with archive.open(name) as source, (folder / _TASK_ENTRIES[name]).open("wb") as out:
                 shutil.copyfileobj(source, out)
-        return Metadata(archive.read("METADATA") if "METADATA" in entries else b"")
+        if "METADATA" not in entries:
+            return Metadata()
+        parameters = archive.read("METADATA")
+        if not parameters:
+            raise ValueError("its metadata is empty")
+        return Metadata(parameters=parameters)
 
 
 def unpack(path: Path, folder: Path) -> Metadata:

@@ -1,18 +1,17 @@
 """What a container, or the files beside a bare graph, say about text: its start and stop tokens, template, sampling."""
 
 import dataclasses
-import json
 from pathlib import Path
-from typing import Any
 
-from everlite._errors import Error, extra
+from everlite._errors import Error
+from everlite._foreign import byte_pieces
+from everlite._foreign.metadata import Declared, Token
 from everlite._store.files import read_whole
 from everlite._store.manifest import PIECES, TEMPLATE, TOKENIZER, SamplingDefaults
 from everlite._text.pieces import PieceTokenizer
 from everlite._text.settings import read_text_settings
 from everlite._text.tokenizer import Tokenizer
 
-_GREEDY = 3
 # LiteRT-LM hands a template each content as a list of parts, and some take nothing else.
 _AS_PARTS = (
     "{%- set _parts = namespace(messages=[]) -%}{%- for m in messages -%}"
@@ -28,15 +27,7 @@ class Text:
     sampling: SamplingDefaults
     start_token: int | None = None
     stop_strings: list[str] = dataclasses.field(default_factory=list)
-
-
-def message(module: str, kind: str, data: bytes) -> Any:
-    """One that cannot be parsed counts as empty: MediaPipe writes another message under the same name."""
-    message_type = getattr(extra(f"litert_lm_builder.runtime.proto.{module}_pb2", "litertlm"), kind)
-    try:
-        return message_type.FromString(data)
-    except (extra("google.protobuf.message", "litertlm").DecodeError, UnicodeDecodeError):
-        return message_type()
+    suppress_tokens: list[int] = dataclasses.field(default_factory=list)
 
 
 def from_files(place: Path, folder: Path, vocabulary: int) -> Text | None:
@@ -52,16 +43,8 @@ def from_files(place: Path, folder: Path, vocabulary: int) -> Text | None:
     settings = read_text_settings(file, vocabulary)
     for name, content in settings.files.items():
         (folder / name).write_bytes(content)
-    return Text(settings.stop_tokens, settings.special_tokens, settings.sampling)
-
-
-def _affix_template(affixes: Any) -> str:
-    roles = {"user": affixes.user, "assistant": affixes.model, "system": affixes.system}
-    table = json.dumps({role: [part.prefix, part.suffix] for role, part in roles.items()}, ensure_ascii=False)
-    return (
-        f"{{% set affixes = {table} %}}"
-        "{% for m in messages %}{{ affixes[m.role] | join(m.content) }}{% endfor %}"
-        "{% if add_generation_prompt %}{{ affixes.assistant[0] }}{% endif %}"
+    return Text(
+        settings.stop_tokens, settings.special_tokens, settings.sampling, suppress_tokens=settings.suppress_tokens
     )
 
 
@@ -71,19 +54,27 @@ def _opened(folder: Path, template: str | None, special_tokens: dict[str, str], 
     return PieceTokenizer((folder / PIECES).read_bytes(), [], template, special_tokens, vocabulary)
 
 
-def from_metadata(data: bytes, folder: Path, vocabulary: int) -> Text:
+def _ids(tokenizer: Tokenizer, token: Token, vocabulary: int) -> list[int]:
+    if isinstance(token, str) and isinstance(tokenizer, PieceTokenizer):
+        pieces = tokenizer._backend.whole
+        if pieces.id_to_piece(pieces.piece_to_id(token)) == token:  # encoding might put a space before it
+            token = [pieces.piece_to_id(token)]
+    if isinstance(token, str):
+        token = tokenizer.encode(token, add_special_tokens=False)
+    return [i for i in token if 0 <= i < vocabulary]
+
+
+def from_metadata(declared: Declared, folder: Path, vocabulary: int) -> Text:
     """Also writes the template into `folder`."""
-    metadata = message("llm_metadata", "LlmMetadata", data)
-    template = metadata.jinja_prompt_template or None
-    if not template and metadata.HasField("prompt_templates"):
-        template = _affix_template(metadata.prompt_templates)
+    if declared.maps_bytes and (folder / PIECES).exists():
+        (folder / TOKENIZER).write_text(byte_pieces.as_tokenizer_json((folder / PIECES).read_bytes()), "utf-8")
+        (folder / PIECES).unlink()
+    template = declared.template
     tokenizer = _opened(folder, template, {}, vocabulary)
-
-    def ids(token: Any) -> list[int]:
-        found = tokenizer.encode(token.token_str, add_special_tokens=False) if token.token_str else token.token_ids.ids
-        return [i for i in found if 0 <= i < vocabulary]
-
-    start, stops = ids(metadata.start_token)[-1:], [ids(token) for token in metadata.stop_tokens]
+    start = _ids(tokenizer, declared.start, vocabulary)[-1:]
+    stops = [_ids(tokenizer, token, vocabulary) for token in declared.stops]
+    if declared.stops and not any(stops):
+        raise Error("none of the stop tokens in its metadata is in its vocabulary; download it again")
     if isinstance(tokenizer, PieceTokenizer) and not any(stops):
         pieces = tokenizer._backend.whole
         start, stops = start or [pieces.bos_id()] * (pieces.bos_id() >= 0), [[pieces.eos_id()] * (pieces.eos_id() >= 0)]
@@ -99,8 +90,5 @@ def from_metadata(data: bytes, folder: Path, vocabulary: int) -> Text:
         except Error:
             takes_text = False
         (folder / TEMPLATE).write_text(template if takes_text else _AS_PARTS + template, "utf-8")
-    given = metadata.sampler_params
-    sampling = SamplingDefaults()
-    if given.type != _GREEDY and given.k != 1 and 0 < given.temperature < 100:
-        sampling = SamplingDefaults(given.temperature, max(given.k, 0), given.p if 0 < given.p <= 1 else 1.0)
-    return Text(single, special, sampling, next(iter(start), None), sorted(filter(None, longer)))
+    suppressed = _ids(tokenizer, declared.suppress_tokens, vocabulary)
+    return Text(single, special, declared.sampling, next(iter(start), None), sorted(filter(None, longer)), suppressed)
