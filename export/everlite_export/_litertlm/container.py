@@ -2,26 +2,23 @@
 
 import dataclasses
 import json
-import math
 from pathlib import Path
+from typing import Any
 
 from everlite import Error, _checks
 from everlite._errors import extra
-from everlite._foreign.containers import ROTARY_KEY
+from everlite._foreign.containers import ROTARY_KEY, TEMPLATE_KEY
+from everlite._foreign.placeholders import is_placeholder
 from everlite._store.layout import CacheLayout
 from everlite._store.manifest import GRAPH, TEMPLATE, TOKENIZER
 from everlite._text.settings import TextSettings
+from everlite._text.template import ChatTemplate
+from everlite_export import _notices
+from everlite_export._litertlm import template
 from everlite_export._litertlm.graphs import PREFILLS
 
 _TOP_P, _DEFAULT_TOP_K = 2, 40
 _MOST_HEADER = 15_000  # the builder lets a header of over 16 KB run into the first section
-# LiteRT-LM hands a template each content as a list of parts, and a checkpoint's template expects text.
-_AS_TEXT = (
-    "{%- set _text = namespace(messages=[]) -%}{%- for m in messages -%}"
-    "{%- set _content = m.content if m.content is string else (m.content or []) | map(attribute='text') | join('') -%}"
-    "{%- set _text.messages = _text.messages + [dict(m, content=_content)] -%}"
-    "{%- endfor -%}{%- set messages = _text.messages -%}"
-)
 
 
 def checked_length(context: int | None, limit: int, layout: CacheLayout, settings: TextSettings) -> int:
@@ -29,11 +26,34 @@ def checked_length(context: int | None, limit: int, layout: CacheLayout, setting
     if not settings.stop_tokens:
         raise Error("LiteRT-LM needs a stop token, and this checkpoint has no eos_token_id")
     length = min(2048, limit) if context is None else _checks.integer("context", context, PREFILLS[0], limit)
-    if all(length % divisor for divisor in range(2, math.isqrt(length) + 1)):
+    if is_placeholder(length):
         raise Error(f"LiteRT-LM takes a prime context such as {length} for a placeholder; choose {length - 1}")
     if length in (layout.heads, layout.head_size):
         raise Error(f"a context of {length} could not be told from the cache's other axes; choose another")
     return length
+
+
+def _set_prompt_format(metadata: Any, source: str, settings: TextSettings) -> None:
+    """LiteRT-LM puts the start token before every chat, so it is named only if the template would print it."""
+    tokenizer = settings.tokenizer
+    original = ChatTemplate(source or None, settings.special_tokens)
+    start_ids = tokenizer.encode("")[:1]
+    start = tokenizer.decode(start_ids, skip_special_tokens=False)
+    if start and template.opens_with(original, start):
+        metadata.start_token.token_ids.ids.extend(start_ids)
+    else:
+        start = ""
+    if not source:
+        return
+    stops = [tokenizer.decode([token], skip_special_tokens=False) for token in settings.stop_tokens]
+    try:
+        metadata.jinja_prompt_template = template.rewritten(original, start, [stop for stop in stops if stop])
+    except Error as error:
+        _notices.warn(f"{error}, so it is packed as it is, and LiteRT-LM may fail on it")
+        special_tokens = dict(settings.special_tokens)
+        if start:
+            special_tokens["bos_token"] = ""
+        metadata.jinja_prompt_template = template.wrapped(source, special_tokens)
 
 
 def pack(folder: Path, settings: TextSettings, layout: CacheLayout, length: int, output: Path) -> None:
@@ -44,15 +64,10 @@ def pack(folder: Path, settings: TextSettings, layout: CacheLayout, length: int,
     metadata.supports_thinking = metadata.supports_function_calling = False
     for token in settings.stop_tokens:
         metadata.stop_tokens.add().token_ids.ids.append(token)
-    variables, source = dict(settings.special_tokens), settings.files.get(TEMPLATE, b"").decode(errors="replace")
-    if start := settings.tokenizer.encode("")[:1]:  # the runtime puts it first, so the template must not
-        metadata.start_token.token_ids.ids.extend(start)
-        variables["bos_token"] = ""
-    if source:
-        names = "".join(
-            f"{{%- set {n} = {json.dumps(v)} -%}}" for n, v in variables.items() if n in source and n.isidentifier()
-        )
-        metadata.jinja_prompt_template = f"{names}{_AS_TEXT}{{{{- '' }}}}{source}"
+    if settings.suppress_tokens:
+        metadata.suppress_tokens.ids.extend(settings.suppress_tokens)
+    source = settings.files.get(TEMPLATE, b"").decode("utf-8-sig", "replace")
+    _set_prompt_format(metadata, source, settings)
     if (sampling := settings.sampling).temperature:
         given = metadata.sampler_params
         given.type, given.k, given.p = _TOP_P, sampling.top_k or _DEFAULT_TOP_K, sampling.top_p
@@ -63,6 +78,10 @@ def pack(folder: Path, settings: TextSettings, layout: CacheLayout, length: int,
         file.add_system_metadata(builder.Metadata(ROTARY_KEY, rotary, builder.DType.STRING))
     file.add_llm_metadata(str(folder / "metadata.pb"))
     file.add_hf_tokenizer(str(folder / TOKENIZER))
+    if source:
+        (folder / TEMPLATE).write_bytes(template.with_tokens(source, settings.special_tokens).encode())
+        label = builder.Metadata("name", TEMPLATE_KEY, builder.DType.STRING)
+        file.add_generic_binary_data(str(folder / TEMPLATE), [label])
     file.add_tflite_model(str(folder / GRAPH), builder.TfLiteModelType.PREFILL_DECODE)
     with output.open("wb") as stream:
         file.build(stream)
