@@ -167,6 +167,22 @@ def test_a_tokenizer_saved_for_training(core, tmp_path):
     assert core("answer", message="Hello", tokens=0)["tokens"] == prompt
 
 
+def test_suppressed_tokens_are_not_chosen(core, model, tmp_path):
+    usual = model.generate(tiny.user("Hello"), 12).tokens
+    checkpoint = tiny.write_checkpoint(tmp_path / "c")
+    answers = [usual]
+    for settings in ({"begin_suppress_tokens": usual[:1]}, {"suppress_tokens": usual[1:]}):
+        tiny.write_json(checkpoint / "generation_config.json", settings)
+        bundle = everlite_export.export(checkpoint, tmp_path / str(len(answers)), "float32")
+        python = everlite.load(bundle, threads=1)
+        answer = python.generate(tiny.user("Hello"), 12).tokens
+        assert answer not in answers
+        answers.append(answer)
+        core("open", bundle=bundle, context=64, threads=1)
+        found = core("answer", message="Hello", tokens=12)["tokens"]
+        assert found == python.tokenizer.encode_chat(tiny.user("Hello")) + answer
+
+
 def test_the_apk(tmp_path):
     run(ROOT / "android_demo/build", apk := tmp_path / "app.apk")
     assert "(APK Signature Scheme v2): true" in run("apksigner", "verify", "-v", apk)

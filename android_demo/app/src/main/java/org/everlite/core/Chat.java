@@ -90,7 +90,10 @@ final class Chat implements AutoCloseable {
         if (reader.accept("")) continue;
         break;
       }
-      int token = sampler.pick(executor.logits(), executor.recent(rule.context));
+      float[] scores = executor.logits();
+      Sampler.suppress(scores, manifest.suppressTokens);
+      if (written == 0) Sampler.suppress(scores, manifest.beginSuppressTokens);
+      int token = sampler.pick(scores, executor.recent(rule.context));
       if (written == 0) start = System.nanoTime();
       else rate = written * 1e9 / (System.nanoTime() - start);
       if (stops(token)) break; // the next turn's markup closes this one

@@ -20,6 +20,8 @@ final class Manifest {
   final int[] layerRotaries; // indices into `rotaries`, or NONE
   final Map<Integer, List<Integer>> banks = new LinkedHashMap<>(); // window or NONE -> its layers
   final Set<Integer> stopTokens = new HashSet<>();
+  final int[] suppressTokens; // never chosen
+  final int[] beginSuppressTokens; // never chosen as an answer's first token
   final Map<String, Json> files;
   final Json sampling, turns;
 
@@ -40,6 +42,8 @@ final class Manifest {
     maxContext = root.get("max_context").integer(1, Integer.MAX_VALUE);
     for (Json token : root.get("stop_tokens").items()) stopTokens.add(token.integer(0, vocabulary - 1));
     sampling = root.get("sampling");
+    suppressTokens = tokenIds(root.get("suppress_tokens"));
+    beginSuppressTokens = tokenIds(root.get("begin_suppress_tokens"));
     turns = root.get("turns");
 
     Json cache = root.get("cache");
@@ -64,6 +68,14 @@ final class Manifest {
     for (String name : files.keySet()) {
       if (!name.matches("[A-Za-z0-9][A-Za-z0-9._-]*")) throw root.get("files").wrong();
     }
+  }
+
+  /** A list that may be absent. */
+  private int[] tokenIds(Json list) {
+    if (list.isNull()) return new int[0];
+    int[] ids = new int[list.items().size()];
+    for (int index = 0; index < ids.length; index++) ids[index] = list.items().get(index).integer(0, vocabulary - 1);
+    return ids;
   }
 
   long size(String file) {

@@ -19,6 +19,11 @@ final class Sampler {
     this.random = random;
   }
 
+  /** Rules these tokens out of a following {@link #pick}. */
+  static void suppress(float[] scores, int[] tokens) {
+    for (int token : tokens) scores[token] = Float.NEGATIVE_INFINITY;
+  }
+
   /** Overwrites {@code scores}. */
   int pick(float[] scores, int[] recent) {
     if (penalty != 1) {
