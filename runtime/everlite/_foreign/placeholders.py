@@ -11,6 +11,7 @@ from everlite._store.static import Port, StaticGraph, StaticSignature
 
 _SMALLEST = 11
 _SHORTEST_CACHE = 256  # a shorter one saves nothing, and a small prime may divide a weight's size by chance
+_CHUNK = 128  # rows. A chunk is padded whole and must fit the room left, so a long one is seldom of use
 
 
 def is_placeholder(size: int) -> bool:
@@ -22,10 +23,12 @@ def choose_sizes(graph: StaticGraph, context: int) -> dict[int, int]:
     if not is_placeholder(graph.length):
         return {}
     length = max(context, _SHORTEST_CACHE, *(rows for rows in graph.prefills if not is_placeholder(rows)))
-    placeholders = [size for size in (*graph.prefills, graph.length) if size > length]
-    if length >= graph.length or any(graph.logits.size % size == 0 for size in placeholders):
+    # They are replaced in this order. The length comes last, since it may be a multiple of a chunk's placeholder.
+    sizes = {rows: _CHUNK for rows in graph.prefills if rows > _SHORTEST_CACHE and is_placeholder(rows)}
+    sizes[graph.length] = length
+    if length >= graph.length or any(graph.logits.size % placeholder == 0 for placeholder in sizes):
         return {}
-    return dict.fromkeys(placeholders, length)
+    return sizes
 
 
 def resized(graph: StaticGraph, sizes: dict[int, int]) -> StaticGraph:
