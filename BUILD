@@ -8,9 +8,11 @@ py_library(
     imports = ["runtime"],
     deps = [
         "@pypi//ai_edge_litert",
+        "@pypi//filelock",
         "@pypi//flatbuffers",
         "@pypi//jinja2",
         "@pypi//numpy",
+        "@pypi//psutil",
         "@pypi//safetensors",
         "@pypi//tokenizers",
     ],
@@ -45,7 +47,6 @@ py_library(
         "@pypi//python_multipart",
         "@pypi//sentencepiece",
         "@pypi//sounddevice",
-        "@pypi//soundfile",
         "@pypi//soxr",
         "@pypi//starlette",
         "@pypi//uvicorn",
@@ -91,6 +92,7 @@ py_binary(
             "@pypi//hypothesis",
             "@pypi//openai",
             "@pypi//pytest",
+            "@pypi//soundfile",
         ],
     )
     for file in glob(
@@ -103,6 +105,7 @@ py_binary(
             "page",
             "smollm2",
             "transformers",
+            "windows",
         ]],
     )
 ]

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -135,3 +137,59 @@ def test_the_weight_cache_of_a_deleted_bundle_goes_too(copy, make, home):
     shutil.rmtree(copy)
     logits(make(seed=1).bundle)
     assert not old.exists()
+
+
+def age(path, days):
+    os.utime(path, ns=(time.time_ns() - days * 86_400 * 10**9, path.stat().st_mtime_ns))
+
+
+def test_only_long_unused_caches_of_other_builds_are_pruned(copy, make, home):
+    logits(copy)
+    (own,) = packed(home)
+    stale = Path(shutil.copy2(own, own.with_stem("0" * 16 + own.stem[16:])))
+    shared = Path(shutil.copy2(own, own.with_stem("1" * 16 + own.stem[16:])))
+    age(own, 400)
+    age(stale, 8)
+    age(shared, 6)
+    logits(make(seed=1).bundle)
+    assert set(own.parent.glob("*.xnnpack")) == {own, shared}
+
+
+def test_a_load_keeps_its_cache_from_another_processors_pruning(copy, home, monkeypatch):
+    logits(copy)
+    (cache,) = packed(home)
+    age(cache, 400)
+    logits(copy)
+    monkeypatch.setattr(machine, "processor", lambda: "another")
+    logits(copy)
+    assert cache.exists()
+
+
+def test_of_the_caches_that_rivals_packed_one_stays(copy, home):
+    first = logits(copy)
+    (cache,) = packed(home)
+    twin = cache.read_bytes(), cache.stat().st_mtime_ns
+    cache.unlink()
+    logits(copy)
+    cache.write_bytes(twin[0])
+    os.utime(cache, ns=(twin[1], twin[1]))
+    assert len(packed(home)) == 2
+    assert np.array_equal(logits(copy), first)
+    assert len(packed(home)) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_closed_model_holds_no_file(copy, home):
+    def held():
+        links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+        return "\n".join(links) + Path("/proc/self/maps").read_text()
+
+    with everlite.load(copy) as model:
+        model.session().logits(IDS)
+        assert str(copy) in held() and str(home) in held()
+    assert str(copy) not in held() and str(home) not in held()
+
+
+def test_importing_everlite_leaves_the_system_libraries_for_later():
+    code = "import sys, everlite; assert not {'filelock', 'psutil'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from absl import app, flags
 from absl import logging as absl_logging
 
-from everlite_cli import usage
+from everlite_cli import pipes, usage
 
 # Only the chosen command is imported, so that `run` starts quickly.
 COMMANDS = {
@@ -112,7 +112,7 @@ def _main(argv: list[str]) -> None:
         _fail("out of memory; try a smaller model or context")
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would fail again as it flushes at exit
-        if isinstance(error, BrokenPipeError):  # the reader has what it wanted, as with `| head`
+        if pipes.reader_left(error):  # the reader has what it wanted, as with `| head`
             sys.exit(141)
         _fail(f"{error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
 

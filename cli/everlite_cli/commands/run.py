@@ -4,8 +4,6 @@ MODEL is a bundle, or a .litertlm, .task or .tflite file. A checkpoint folder or
 """
 
 import json
-import os
-import select
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any
 from absl import flags
 
 import everlite
-from everlite_cli import chat, models, terminal
+from everlite_cli import chat, models, pipes, terminal
 
 USAGE = "MODEL [PROMPT] [-]"
 
@@ -53,7 +51,7 @@ def _waiting_text() -> str:
     """Beside a PROMPT, a pipe that stays silent is taken for one that a parent process left open, and passed over."""
     if sys.stdin.isatty():
         return ""
-    if os.name == "posix" and not select.select([sys.stdin], [], [], _PIPE_WAIT_SECONDS)[0]:
+    if pipes.stdin_is_silent(_PIPE_WAIT_SECONDS):
         print(
             "everlite: standard input is silent, so it is not read; add the argument - to wait for it", file=sys.stderr
         )

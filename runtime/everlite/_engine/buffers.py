@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -62,12 +63,17 @@ class Block:
         self.nbytes = lanes * bytes_of(layouts, slots)
 
 
+def _discard(path: Path) -> None:
+    with suppress(OSError):  # on Windows a virus scanner may have it open; it then goes with its folder
+        path.unlink()
+
+
 class SetAside:
     """Arrays in a file that lasts as long as this object."""
 
     def __init__(self, path: Path, arrays: dict[str, Array]) -> None:
         self._path, self._names = path, list(arrays)
-        weakref.finalize(self, path.unlink, missing_ok=True)
+        weakref.finalize(self, _discard, path)
         with path.open("wb") as file:
             for array in arrays.values():
                 np.save(file, np.ascontiguousarray(array))

@@ -41,17 +41,18 @@ def _cgroups(controller: str) -> list[Path]:
 
 
 def _sysctl(name: str) -> bytes:
-    """One of macOS's facts; empty if this version lacks it."""
+    """One of macOS's facts; empty if the system lacks it."""
     value = ctypes.create_string_buffer(1024)
     size = ctypes.c_size_t(len(value))
-    if ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)):
+    read = getattr(ctypes.CDLL(None), "sysctlbyname", None)
+    if read is None or read(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)):
         return b""
     return value.raw[: size.value]
 
 
 def _big_cores() -> int:
     """How many this process may use. Every operator would wait for a thread on a little one."""
-    if platform.system() == "Linux":
+    if hasattr(os, "sched_getaffinity"):
         cores = os.sched_getaffinity(0)
         capacities = [sum(_numbers(_ROOT / f"sys/devices/system/cpu/cpu{core}/cpu_capacity")) for core in cores]
         return sum(2 * capacity >= max(capacities) for capacity in capacities)
@@ -119,7 +120,7 @@ def release_pages(*files: os.stat_result) -> None:
 
 def drop_written_pages(descriptor: int) -> None:
     """Only pages read from the disk come huge, and not those that writing left in memory."""
-    if hasattr(os, "posix_fadvise"):
+    if sys.platform == "linux":
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -138,7 +137,7 @@ def remove_bundle(name: str) -> list[str]:
     for folder in chosen.values():
         with file_errors(f"remove {folder}"):
             with files.staging(folder.parent) as scratch:
-                shutil.move(folder, scratch)  # one rename, so no half of a bundle is ever seen
+                files.rename(folder, scratch / folder.name)  # one rename, so no half of a bundle is ever seen
             with suppress(OSError):
                 folder.parent.rmdir()
                 folder.parent.parent.rmdir()

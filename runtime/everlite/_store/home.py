@@ -40,12 +40,17 @@ def packed_folder(graph_hash: str) -> Path:
 
 
 def prune_packed() -> None:
-    """Removes the weight caches of bundles that are gone or have been replaced."""
+    """Removes the weight caches of bundles that are gone or have been replaced, and what killed exports left."""
+    for folder in home().glob("models/*/*"):
+        with suppress(OSError):
+            files.remove_abandoned(folder)
     for folder in home().glob("packed/*"):
         with suppress(OSError):
             files.remove_abandoned(folder)
             notes = [note.read_bytes().split(b"\0")[0] for note in folder.glob("*.checked")]
             if notes and not any(_mentions(Path(os.fsdecode(note), "manifest.json"), folder.name) for note in notes):
+                for cache in folder.glob("*.xnnpack"):
+                    cache.unlink()  # Windows refuses one that is in use, and the notes then stay for another try
                 shutil.rmtree(folder)
 
 
