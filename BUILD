@@ -99,10 +99,13 @@ py_binary(
         ["tests/test_*.py"],
         exclude = ["tests/test_%s.py" % name for name in [
             "*_oracles",
+            "adapters",
             "android",
             "emulated",
             "faults",
+            "litert_lm_chats",
             "page",
+            "published_configs",
             "smollm2",
             "transformers",
             "windows",
