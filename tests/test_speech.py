@@ -18,7 +18,7 @@ from everlite._speech.transcript import Writer, transcript
 from tiny_speech import LOOKAHEADS, PIECES, sound, with_frames
 
 SOUND = sound(7, 1)
-RTTM = [("ann", 0.0, 1.6), ("bo", 1.2, 1.2), ("ann", 4.8, 2.2), ("cy", 5.2, 0.8)]
+RTTM = [("ann", 0.0, 1.6), ("bo", 1.2, 1.2), ("ann", 4.8, 2.24), ("cy", 5.2, 0.8)]
 
 
 def streamed(model, samples, size, **options):
@@ -74,6 +74,17 @@ def test_text_comes_as_soon_as_its_chunk_is_complete(ears):
     assert any(round(time / 0.08) % 4 == 3 for time in whole.times)  # a token on a chunk's last frame
 
 
+@pytest.mark.parametrize("length", [12800, 12801, 13500])
+def test_what_is_written_after_the_end_is_timed_within_the_audio(ears, length):
+    result = ears.transcribe(SOUND[:length])
+    later = ears.transcribe(np.pad(SOUND[:length], (0, 16000)))
+    count = sum(time < 1.28 for time in later.times)  # of the chunks that are complete in both
+    assert result.tokens[:count] == later.tokens[:count]
+    assert later.times[count - 1] > result.seconds == length / 16000
+    assert max(result.times) < result.seconds
+    assert all(span.start < span.end <= result.seconds for span in result.words + result.segments)
+
+
 def test_sound_after_a_minute_of_digital_silence(ears):
     late, soon = (np.concatenate([np.zeros(chunks * 5120, np.float32), SOUND]) for chunks in (188, 20))
     result, frames = with_frames(lambda: streamed(ears, late, 4096))
@@ -99,7 +110,7 @@ def test_streams_share_steps_and_equal_each_alone(ears):
 def test_speakers_come_and_go_and_silence_costs_nothing(ears):
     before = ears.status().rows
     together = ears.transcribe(SOUND, speakers=activity())
-    assert ears.status().rows - before == 4 * (6 + 7 + 6 + 4)  # each turn's chunks, and the one after
+    assert ears.status().rows - before == 4 * (6 + 8 + 6 + 4)  # each turn's chunks, and the one after
     for index in range(3):
         alone = ears.transcribe(SOUND, speakers=activity()[:, index : index + 1])
         own = [(word.text, word.start) for word in together.words if word.speaker == f"speaker_{index}"]

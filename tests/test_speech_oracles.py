@@ -9,6 +9,7 @@ import digits
 import everlite
 import everlite_export
 from everlite._speech.chunks import Chunk
+from everlite._speech.stream import TRAILING_SILENCE
 from serving import serving
 from test_speech import SOUND, activity, streamed
 from test_transcribe import connect, until
@@ -31,7 +32,8 @@ class Theirs:
         )
 
     def mels(self, samples):
-        """Without the extra frame that it masks."""
+        """With the silence that we add at the end, and without the extra frame that it masks."""
+        samples = np.pad(samples, (0, TRAILING_SILENCE))
         return self.extractor(samples, sampling_rate=16000, return_tensors="pt").input_features[:, :-1]
 
     def frames(self, mels):
@@ -48,6 +50,12 @@ def timed(transcript):
     return [(token, round(time / 0.08)) for token, time in zip(transcript.tokens, transcript.times, strict=True)]
 
 
+def within(tokens, samples):
+    """A transcript times the tokens of the added silence at the audio's last frame."""
+    last = (len(samples) - 1) // 1280
+    return [(token, min(frame, last)) for token, frame in tokens]
+
+
 @pytest.mark.parametrize("lookahead", LOOKAHEADS)
 @pytest.mark.parametrize("prompted", [False, True])
 def test_offline_and_streaming(speech, prompted, lookahead):
@@ -62,11 +70,11 @@ def test_offline_and_streaming(speech, prompted, lookahead):
     for work in (lambda: ours.transcribe(SOUND, language), lambda: streamed(ours, SOUND, 161, language=language)):
         result, frames = with_frames(work)
         np.testing.assert_allclose(frames, theirs.frames(mels), atol=1e-3)
-        assert timed(result) == expected
+        assert timed(result) == within(expected, SOUND)
     size = 8 * (lookahead + 1)
     ends = range(size - 7, mels.shape[1] + 1, size)
     in_chunks = theirs.tokens(mels[:, max(0, end - size) : end] for end in ends)
-    assert in_chunks == [(token, frame) for token, frame in timed(result) if frame < len(ends) * (lookahead + 1)]
+    assert in_chunks == [(token, frame) for token, frame in expected if frame < len(ends) * (lookahead + 1)]
 
 
 def test_every_length_of_the_last_chunk(speech, ears):
@@ -86,7 +94,7 @@ def test_pad_and_drop_equals_the_hook(speech, monkeypatch, lookahead):
     )
     theirs.model.encoder.subsampling.register_forward_hook(lambda _, __, output: output[:, 2:])
     monkeypatch.setattr(Chunk, "of_speaker", lambda self, _: self)
-    samples = SOUND[: 160 * (696 if lookahead == 0 else 691)]
+    samples = SOUND[: 160 * (696 if lookahead == 0 else 691) - TRAILING_SILENCE]
     frames = with_frames(lambda: ours.transcribe(samples, speakers=np.ones((88, 1))))[1]
     np.testing.assert_allclose(
         frames, theirs.frames(torch.nn.functional.pad(theirs.mels(samples), (0, 0, 9, 0))), atol=1e-3
@@ -98,13 +106,13 @@ def test_a_masked_speaker(speech, ears, speaker):
     """Chunks are masked, subsampled and gated one by one, as NeMo does, and the encoder then reads them offline."""
     import torch
 
-    theirs, active = Theirs(speech().checkpoint, 3, LANGUAGES["auto"]), activity()[:, speaker] > 0.5
+    theirs, active = Theirs(speech().checkpoint, 3, LANGUAGES["auto"]), activity(frames=96)[:, speaker] > 0.5
     mels, subsampling, parts = (
         torch.nn.functional.pad(theirs.mels(SOUND), (0, 0, 9, 0)),
         theirs.model.encoder.subsampling,
         [],
     )
-    for first in range(0, 88, 4):
+    for first in range(0, 96, 4):
         if active[max(0, first - 4) : first + 4].any():
             chunk = mels[:, 8 * first : 8 * first + 41]
             mask = torch.tensor([False] * 9 + active[first : first + 4].repeat(8).tolist())[: chunk.shape[1], None]
@@ -127,6 +135,19 @@ def test_real_digits(spoken):
         their_errors += digits.word_errors(words, [digits.WORDS[t - 1] for t, _ in theirs.tokens(theirs.mels(samples))])
     print(f"word error rate: {our_errors / len(spoken):.1%}, and in transformers {their_errors / len(spoken):.1%}")
     assert our_errors / len(spoken) < 0.1 and abs(our_errors - their_errors) / len(spoken) <= 0.01
+
+
+def test_a_clip_that_ends_with_its_word_gives_the_word(spoken):
+    model = everlite.load(everlite_export.export(digits.CHECKPOINT), lookahead=6)
+    empty = errors = 0
+    for digit, _, samples in spoken:
+        result = model.transcribe(samples)
+        assert result.seconds == len(samples) / 16000
+        assert all(word.start < word.end <= result.seconds for word in result.words)
+        empty += not result.text
+        errors += digits.word_errors([digits.WORDS[digit]], result.text.split())
+    print(f"one-word clips: {empty} of {len(spoken)} are empty, word error rate {errors / len(spoken):.1%}")
+    assert empty == 0 and errors / len(spoken) < 0.05
 
 
 def test_two_mixed_speakers_are_told_apart(spoken):

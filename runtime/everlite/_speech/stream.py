@@ -19,7 +19,7 @@ from everlite._speech.mel import LogMel
 from everlite._speech.transcript import Transcript, Writer, transcript
 from everlite._speech.voice import Voice
 from everlite._store.bundle import PathLike
-from everlite._store.manifest import FRAME_SECONDS, RATE
+from everlite._store.manifest import FRAME_SECONDS, HOP, RATE
 
 if TYPE_CHECKING:
     from everlite._speech.model import SpeechModel
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Speakers = PathLike | Sequence[str] | ArrayLike
 
 _BLOCK = 4 * RATE  # samples taken in at once, which bounds the memory of a long push
+TRAILING_SILENCE = 7680  # samples, 0.48 s. A model writes a word a little after its end, so it must hear past that
 _MOST_LAG_SECONDS, _MOST_LEAD_SECONDS = 60, 5
 
 
@@ -55,6 +56,7 @@ class SpeechStream:
         self._voices: dict[str | None, tuple[Voice, Writer]] = {}
         self._unread: list[Array] = []  # pushed, and not yet given to the front end
         self._new_text, self._last_speaker = "", ""
+        self._length: int | None = None  # samples of audio, once it has ended and silence follows
         self._began: float | None = None
         self._lock = threading.RLock()
 
@@ -156,13 +158,20 @@ class SpeechStream:
             self._model._advance([self])
             return self._take_text()
 
+    def _end_audio(self) -> None:
+        if self._length is None:
+            self._mel.push(self._resample(np.zeros(0, np.float32), last=True))
+            self._length = self._mel.samples
+        if self._length >= HOP:  # less has no frame, and silence alone is not worth a step
+            self._mel.push(np.zeros(self._length + TRAILING_SILENCE - self._mel.samples, np.float32))
+        self._mel.ended = True
+
     def flush(self) -> str:
         """Ends the audio, and returns the text that `push` has not."""
         with self._lock:
             if not self._mel.ended:
                 self._model._advance([self])
-                self._mel.push(self._resample(np.zeros(0, np.float32), last=True))
-                self._mel.ended = True
+                self._end_audio()
             self._model._advance([self])
             return self._take_text()
 
@@ -181,4 +190,5 @@ class SpeechStream:
     @property
     def seconds(self) -> float:
         """Of audio so far."""
-        return self._mel.samples / RATE
+        samples = self._mel.samples if self._length is None else self._length
+        return samples / RATE

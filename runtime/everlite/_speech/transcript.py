@@ -1,5 +1,6 @@
 """Tokens with their frames become words, segments and text."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -69,8 +70,17 @@ class Writer:
         return new
 
 
-def _spans(groups: list[tuple[str, int, int]], speaker: str | None) -> list[Span]:
-    return [Span(text.strip(), _seconds(first), _seconds(last + 1), speaker) for text, first, last in groups]
+def _start(frame: int, seconds: float) -> float:
+    """What is written in the silence after `seconds` of audio counts as written on the audio's last frame."""
+    last = math.ceil(round(seconds / FRAME_SECONDS, 6)) - 1
+    return _seconds(min(frame, last))
+
+
+def _spans(groups: list[tuple[str, int, int]], speaker: str | None, seconds: float) -> list[Span]:
+    return [
+        Span(text.strip(), _start(first, seconds), min(_seconds(last + 1), seconds), speaker)
+        for text, first, last in groups
+    ]
 
 
 def _segments(words: list[tuple[str, int, int]]) -> list[tuple[str, int, int]]:
@@ -88,15 +98,14 @@ def _segments(words: list[tuple[str, int, int]]) -> list[tuple[str, int, int]]:
 def transcript(writers: Mapping[str | None, Writer], seconds: float) -> Transcript:
     """`writers` are by speaker."""
     tokens = sorted((pair for writer in writers.values() for pair in writer.tokens), key=lambda pair: pair[0])
-    words = sorted((s for name, w in writers.items() for s in _spans(w.words, name)), key=lambda s: s.start)
+    words = sorted((s for name, w in writers.items() for s in _spans(w.words, name, seconds)), key=lambda s: s.start)
     segments = sorted(
-        (s for name, w in writers.items() for s in _spans(_segments(w.words), name)), key=lambda s: s.start
+        (s for name, w in writers.items() for s in _spans(_segments(w.words), name, seconds)), key=lambda s: s.start
     )
     if None in writers:
         text = "".join(word for word, _, _ in writers[None].words)
     else:
         text = "\n".join(f"{segment.speaker}: {segment.text}" for segment in segments)
     language = next((writer.language for writer in writers.values() if writer.language), None)
-    return Transcript(
-        text, [t for _, t in tokens], [_seconds(f) for f, _ in tokens], words, segments, seconds, language
-    )
+    times = [_start(frame, seconds) for frame, _ in tokens]
+    return Transcript(text, [token for _, token in tokens], times, words, segments, seconds, language)
