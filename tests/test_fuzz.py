@@ -1,5 +1,6 @@
 """Our parsers on damaged input: each case works, or raises everlite.Error. Anything else fails the test."""
 
+import io
 import json
 import shutil
 import zipfile
@@ -11,6 +12,7 @@ import safetensors.numpy
 
 import everlite
 import everlite_export
+import recordings
 import tiny
 from everlite._api import saved
 from fuzzing import cases, damaged_bytes, damaged_json
@@ -97,6 +99,17 @@ def test_containers(litertlm, home, tmp_path, kind):
             file.unlink()
 
     fuzz(100, attempt)
+
+
+@pytest.mark.slow
+def test_recordings():
+    files = [make() for make in (recordings.SINGLE | recordings.JOINED).values()]
+
+    def attempt(chance):
+        with everlite.open_audio(io.BytesIO(damaged_bytes(chance.choice(files), chance, 200))) as audio:
+            assert all(np.isfinite(block).all() for block in audio)
+
+    fuzz(300, attempt)
 
 
 def test_rttm(ears, tmp_path):

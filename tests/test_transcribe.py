@@ -1,4 +1,4 @@
-"""Audio files, the command, and the server's speech routes."""
+"""Bad audio files, the command, and the server's speech routes."""
 
 import base64
 import io
@@ -20,63 +20,18 @@ import everlite
 from commands import everlite as command
 from commands import refused
 from everlite_cli import listening, transcripts
+from recordings import written
 from serving import serving
+from test_recordings import read
 from tiny_speech import sound
 
 PCM = (sound(5, 2) * 32768).astype(np.int16)
 
 
-def tone(rate, seconds=3):
-    return (0.4 * np.sin(2 * np.pi * 440 * np.arange(seconds * rate) / rate)).astype(np.float32)
-
-
-def write_tone(path, kind, rate, channels):
-    samples = np.tile(tone(rate)[:, None], channels)
-    if path.suffix not in (".m4a", ".webm"):
-        soundfile.write(path, samples, rate, kind)
-        return path
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream(kind, rate, layout="stereo")
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T), "fltp", "stereo")
-        frame.rate, frame.pts = rate, 0
-        container.mux([*stream.encode(frame), *stream.encode()])
-    return path
-
-
-def read(file):
-    with everlite.open_audio(file) as audio:
-        return np.concatenate(list(audio))
-
-
-@pytest.mark.parametrize(
-    ("name", "kind", "rate", "channels"),
-    [
-        ("a.wav", "PCM_U8", 8000, 1),
-        ("a.wav", "PCM_16", 16000, 1),
-        ("a.wav", "PCM_24", 44100, 2),
-        ("a.wav", "PCM_32", 96000, 6),
-        ("a.wav", "FLOAT", 22050, 1),
-        ("a.flac", "PCM_16", 48000, 2),
-        ("a.ogg", "VORBIS", 32000, 1),
-        ("a.mp3", "MPEG_LAYER_III", 44100, 2),
-        ("a.m4a", "aac", 44100, 2),
-        ("a.webm", "libopus", 48000, 2),
-    ],
-)
-def test_formats_whole_and_truncated(tmp_path, name, kind, rate, channels):
-    path = write_tone(tmp_path / name, kind, rate, channels)
-    samples = read(path)
-    assert abs(len(samples) - 48000) < 800
-    assert np.abs(samples - np.resize(tone(16000), len(samples)))[2000:45000].mean() < 0.02
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 7 // 10])
-    with pytest.raises(everlite.Error, match=r"truncated|damaged"):
-        read(path)
-
-
 def test_bad_files(tmp_path):
     soundfile.write(tmp_path / "nan.wav", np.array([0, np.nan]), 16000, "FLOAT")
     soundfile.write(tmp_path / "none.wav", np.zeros(0), 16000)
-    write_tone(tmp_path / "other.wav", "PCM_16", 16000, 1)
+    (tmp_path / "other.wav").write_bytes(written())
     (tmp_path / "empty.wav").touch()
     (tmp_path / "text.mp3").write_text("hello " * 500)
     (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile other.wav\n")

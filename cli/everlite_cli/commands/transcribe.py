@@ -1,6 +1,6 @@
 """Transcribes audio files, standard input or the microphone with a speech MODEL.
 
-Files may be WAV, FLAC, OGG, MP3, M4A or WebM. With --mic or --raw, words appear as they are heard, until Ctrl-C.
+Files may be anything that FFmpeg reads. With --mic or --raw, words appear as they are heard, until Ctrl-C.
 """
 
 import sys
@@ -28,6 +28,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("raw", None, "Standard input is live 16-bit mono samples at this rate, such as 16000.", **here)
     models.define_lookahead(values)
     models.define_threads(values)
+    models.define_revision(values)
 
 
 def _live(model: everlite.SpeechModel, values: flags.FlagValues, rate: int, blocks: listening.Blocks) -> None:
@@ -96,7 +97,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         raise everlite.Error("two of the files have the same name, and their transcripts would too; rename one")
     if values.output:
         Path(values.output).mkdir(parents=True, exist_ok=True)
-    with everlite.load(models.of_kind("speech", name), lookahead=values.lookahead, threads=values.threads) as model:
+    bundle = models.of_kind("speech", name, revision=values.revision)
+    with everlite.load(bundle, lookahead=values.lookahead, threads=values.threads) as model:
         model.stream(values.language)  # refuses a language once, not for each file
         if not live:
             _files(model, values, names)

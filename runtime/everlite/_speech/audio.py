@@ -1,10 +1,12 @@
 """Reads audio files a block at a time, as mono samples at 16 kHz."""
 
+import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -12,16 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everlite import _checks
-from everlite._errors import Error, extra, file_errors, first_line
-from everlite._native.litert import Array, stderr_to_log
+from everlite._errors import Error, extra, file_errors
+from everlite._native.litert import Array
+from everlite._speech.containers import Part
+from everlite._speech.decoding import Decoder
 from everlite._store.bundle import PathLike
 from everlite._store.manifest import RATE
 
 _LOUDEST = 64  # far over full scale, and far under the integers that a caller may have forgotten to scale
-_LOWEST_RATE, _HIGHEST_RATE, _BLOCK_VALUES = 1000, 768_000, 1 << 16
-# FFmpeg also knows playlists, which would open other files and addresses.
-_CONTAINERS = {"format_whitelist": "mov,matroska,aac,ogg,mp3,wav,flac", "protocol_whitelist": "none"}
-_UNKNOWN_SIZE = 0x7F000000  # a program that writes WAV to a pipe puts 0, or more than this
+_LOWEST_RATE = 1000
+_HIGHEST_RATE = 768_000
+_BLOCK_VALUES = 1 << 16  # of all channels together
+_CANCELLED = 0.25  # channels cancel if their sum has less than this share of their energy; unrelated ones keep it all
 
 
 def checked_samples(samples: object) -> Array:
@@ -51,95 +55,118 @@ class Resampler:
         return self._stream.resample_chunk(np.ascontiguousarray(samples), last) if self._stream else samples
 
 
+def _mix_down(block: Array) -> Array:
+    """[samples, channels] to their mean. If they cancel, as with a miswired cable, the opposed ones are inverted."""
+    channels = block.shape[1]
+    if channels == 1:
+        return block[:, 0]
+    centred = block - block.mean(axis=0)
+    covariance = np.einsum("si,sj->ij", centred, centred)  # a matrix product would wake BLAS's threads
+    if covariance.sum() < _CANCELLED * covariance.trace():
+        opposed = covariance[covariance.diagonal().argmax()] < 0
+        block = np.where(opposed == opposed[0], block, -block)  # the first keeps its sign, so that blocks join up
+    return np.asarray(block.mean(axis=1))
+
+
+def _form(frame: Any) -> tuple[int, str, str]:
+    return frame.sample_rate, frame.layout.name, frame.format.name
+
+
+def _blocks(frames: Iterable[Any]) -> Iterator[Array]:
+    """PyAV's frames, all of one form, as float32 [samples, channels]."""
+    to_float = extra("av", "speech").AudioResampler("flt")
+    held = []
+    values = 0
+    for frame in frames:
+        for converted in to_float.resample(frame):
+            held.append(converted.to_ndarray().reshape(converted.samples, -1))
+            values += held[-1].size
+        if values >= _BLOCK_VALUES:
+            yield np.concatenate(held)
+            held = []
+            values = 0
+    if values:
+        yield np.concatenate(held)
+
+
 class Audio:
     """An open audio file. Iterating gives float32 blocks. Get one from `open_audio`."""
 
     def __init__(self, file: PathLike | BinaryIO) -> None:
         self._stack = ExitStack()
-        self._name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
-        self._name = self._name if isinstance(self._name, str) else "the audio"
-        self.seconds: float | None = None  # as the file declares it
+        name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+        self._name = name if isinstance(name, str) else "the audio"
         try:
             with file_errors(f"read {self._name}"):
-                self._blocks = self._open(self._seekable(file))
+                opened = self._seekable(file)
+                opened.seek(0, os.SEEK_END)
+                whole = Part(opened, self._name, 0, opened.tell())
+                if not whole.size:
+                    raise Error(f"{self._name} is empty")
+                self._decoder = Decoder(whole)
         except BaseException:
-            self.close()
+            self._stack.close()
             raise
+        self._closed = False
+        self._lock = threading.RLock()  # FFmpeg would crash if the file were closed under it
+        self._samples = self._read()
+        self.seconds: float | None = self._decoder.expected_seconds  # as the file declares it
 
     def _seekable(self, file: PathLike | BinaryIO) -> Any:
         opened = self._stack.enter_context(Path(file).open("rb")) if isinstance(file, str | os.PathLike) else file  # noqa: SIM115
         if opened.seekable():
             return opened
-        shutil.copyfileobj(opened, copy := self._stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
+        copy = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(opened, copy)
         return copy
 
-    def _open(self, file: Any) -> Iterator[tuple[int, Array]]:
-        size, _, head, _ = file.seek(0, os.SEEK_END), file.seek(0), file.read(1 << 12), file.seek(0)
-        if not size:
-            raise Error(f"{self._name} is empty")
-        at = head.find(b"data", 12) + 8 if head.startswith(b"RIFF") else 0
-        declared = int.from_bytes(head[at - 4 : at], "little") if at > 12 else None
-        if declared and size - at < declared < _UNKNOWN_SIZE:
-            raise Error(f"{self._name} is truncated: it has {size:,} bytes of {at + declared:,}")
-        soundfile = extra("soundfile", "speech")
+    def _frames(self) -> Iterator[Any]:
+        seconds = 0.0
+        while True:
+            yield from self._decoder.frames()
+            seconds += self._decoder.seconds
+            if not self._decoder.next_part:
+                break
+            self._decoder.close()
+            self._decoder = Decoder(self._decoder.next_part, seconds)
+        if not seconds:
+            raise Error(f"{self._name} holds no samples")
+
+    def _read(self) -> Iterator[Array]:
+        for (rate, _, _), frames in itertools.groupby(self._frames(), _form):
+            with self._named():
+                resample = Resampler(rate)
+            for block in _blocks(frames):
+                with self._named():
+                    checked_samples(block.ravel())
+                yield resample(_mix_down(block))
+            yield resample(np.zeros(0, np.float32), last=True)
+
+    @contextmanager
+    def _named(self) -> Iterator[None]:
         try:
-            with stderr_to_log():
-                sound = self._stack.enter_context(soundfile.SoundFile(file))
-        except soundfile.SoundFileError:
-            return self._from_av(file)
-        if "lacks an end-of-stream" in sound.extra_info:
-            raise Error(f"{self._name} is truncated: its last page is missing")
-        if (
-            sound.format == "MP3" or not 0 < sound.frames < 1 << 60
-        ):  # libsndfile guesses an MP3's length, and stops there
-            return self._from_av(file)
-        self.seconds = sound.frames / sound.samplerate
-        return _from_soundfile(sound)
-
-    def _from_av(self, file: Any) -> Iterator[tuple[int, Array]]:
-        av = extra("av", "speech")
-        file.seek(0)
-        try:
-            container = self._stack.enter_context(
-                av.open(file, "r", container_options=_CONTAINERS, metadata_errors="ignore")
-            )
-            stream = container.streams.audio[0]
-        except (av.FFmpegError, IndexError, OSError, ValueError):
-            raise Error(f"{self._name} is damaged, or is not WAV, FLAC, OGG, MP3, M4A or WebM with sound") from None
-        kind = container.format.name
-        # Only an MP3 whose first frame counts the others has a start time; the length of any other is a guess.
-        if kind not in ("aac", "wav") and (kind != "mp3" or stream.start_time):
-            if stream.duration:
-                self.seconds = float(stream.duration * stream.time_base)
-            elif container.duration and len(container.streams) == 1:
-                self.seconds = container.duration / av.time_base
-
-        def blocks() -> Iterator[tuple[int, Array]]:
-            to_float = av.AudioResampler("fltp")
-            for frame in container.decode(stream):
-                for converted in to_float.resample(frame):
-                    yield converted.sample_rate, converted.to_ndarray().mean(axis=0)
-
-        return blocks()
-
-    def __iter__(self) -> Iterator[NDArray[np.float32]]:
-        resample, seconds = None, 0.0
-        try:
-            for rate, block in self._blocks:
-                resample, seconds = resample or Resampler(rate), seconds + len(block) / rate
-                yield resample(checked_samples(block))
+            yield
         except Error as error:
             raise Error(f"{self._name}: {error}") from None
-        except Exception as error:  # each decoder has its own
-            raise Error(f"{self._name} is truncated or damaged after {seconds:.1f} s ({first_line(error)})") from None
-        if not resample:
-            raise Error(f"{self._name} holds no samples")
-        if self.seconds and seconds < self.seconds * 0.99 - 0.25:
-            raise Error(f"{self._name} is truncated: it has {seconds:.1f} s of {self.seconds:.1f}")
-        yield resample(np.zeros(0, np.float32), last=True)
+
+    def _next_block(self) -> Array | None:
+        with self._lock, file_errors(f"read {self._name}"):
+            if self._closed:
+                raise Error(f"{self._name} is closed; open it again")
+            try:
+                return next(self._samples, None)
+            except extra("av", "speech").FFmpegError as error:
+                raise Error(f"{self._name} has samples that FFmpeg cannot convert ({error.strerror})") from None
+
+    def __iter__(self) -> Iterator[NDArray[np.float32]]:
+        while (block := self._next_block()) is not None:
+            yield block
 
     def close(self) -> None:
-        self._stack.close()
+        with self._lock:
+            self._closed = True
+            self._decoder.close()
+            self._stack.close()
 
     def __enter__(self) -> Self:
         return self
@@ -148,11 +175,6 @@ class Audio:
         self.close()
 
 
-def _from_soundfile(sound: Any) -> Iterator[tuple[int, Array]]:
-    while len(block := sound.read(_BLOCK_VALUES // sound.channels + 1, "float32", always_2d=True)):
-        yield sound.samplerate, block.mean(axis=1)
-
-
 def open_audio(file: PathLike | BinaryIO) -> Audio:
-    """WAV, FLAC, OGG, MP3, M4A or WebM, at any rate and with any channels. Needs the `speech` extra."""
+    """Any recording that FFmpeg reads, at any rate and with any channels. Needs the `speech` extra."""
     return Audio(file)
