@@ -50,9 +50,12 @@ class Reference:
         positions = np.arange(len(held))[-(layer["window"] or len(held)) :]
         keys, values = (np.array([held[p][i] for p in positions]).repeat(len(q) // heads, 1) for i in (0, 1))
         q = self.rotate(self.norm(q, f"{name}.q_norm")[None], positions[-1:], layer)
-        scores = (q * self.rotate(keys, positions, layer)).sum(-1) / self.config.get(
-            "query_pre_attn_scalar", size
-        ) ** 0.5
+        scale = self.config.get("attention_multiplier") or self.config.get("query_pre_attn_scalar", size) ** -0.5
+        rotary = self.config.get("rope_parameters", {})
+        if "llama_4_scaling_beta" in rotary:
+            spans = positions[-1] // rotary["original_max_position_embeddings"]
+            scale *= 1 + rotary["llama_4_scaling_beta"] * np.log(1 + spans)
+        scores = (q * self.rotate(keys, positions, layer)).sum(-1) * scale
         weights = np.exp(scores - scores.max(0))
         return self.linear((weights[..., None] / weights.sum(0)[:, None] * values).sum(0).ravel(), f"{name}.o_proj")
 
@@ -68,7 +71,8 @@ class Reference:
             for held in self.held:
                 del held[self.keep : self.keep + self.drop]
         table = self.weights["model.embed_tokens.weight"]
-        x = table[token] * (table.shape[1] ** 0.5 if self.gemma else 1)
+        x = table[token] * (table.shape[1] ** 0.5 if self.gemma else self.config.get("embedding_multiplier", 1))
+        branch = self.config.get("residual_multiplier", 1)
         for index, (layer, held) in enumerate(zip(self.layout["layers"], self.held, strict=True)):
             name = f"model.layers.{index}"
             a = self.attention(self.norm(x, f"{name}.input_layernorm"), f"{name}.self_attn", layer, held)
@@ -77,9 +81,10 @@ class Reference:
                 m = self.mlp(self.norm(x, f"{name}.pre_feedforward_layernorm"), f"{name}.mlp")
                 x = x + self.norm(m, f"{name}.post_feedforward_layernorm")
             else:
-                x = x + a
-                x = x + self.mlp(self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
+                x = x + branch * a
+                x = x + branch * self.mlp(self.norm(x, f"{name}.post_attention_layernorm"), f"{name}.mlp")
         logits = self.weights.get("lm_head.weight", table) @ self.norm(x, "model.norm")
+        logits /= self.config.get("logits_scaling", 1)
         cap = self.config.get("final_logit_softcapping")
         return cap * np.tanh(logits / cap) if cap else logits
 

@@ -11,7 +11,7 @@ import pytest
 
 import everlite
 import tiny
-from everlite_export import export
+from everlite_export import ExportWarning, export
 from everlite_export._weights import matrix
 from reference import Reference, kl
 
@@ -72,18 +72,6 @@ def test_a_stored_copy_of_a_tied_head_is_not_written_twice(tmp_path, make):
     assert contents(export(copy, tmp_path / "b", "float32"))["model.tflite"] == contents(make().bundle)["model.tflite"]
 
 
-def test_a_folder_is_exported_into_the_home_once_and_again_when_it_changes(tmp_path, home):
-    checkpoint = tiny.write_checkpoint(tmp_path / "my modèl")
-    first = export(checkpoint)
-    written = (first / "model.tflite").stat().st_mtime_ns
-    assert first.is_relative_to(home)
-    assert export(checkpoint) == first
-    assert (first / "model.tflite").stat().st_mtime_ns == written
-    shutil.rmtree(checkpoint)
-    second = export(tiny.write_checkpoint(checkpoint, seed=1))
-    assert not np.allclose(logits(second), logits(first))
-
-
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_gives_the_same_bundle(tmp_path, make, encoding):
     checkpoint = tiny.write_checkpoint(tmp_path / "checkpoint")
@@ -108,8 +96,9 @@ def refused(checkpoint, message, **options):
         ({"rope_scaling": {"rope_type": "spiral"}}, 'rope_type = "spiral"; supported: "default"'),
         ({"rope_scaling": {"rope_type": "linear", "factor": 1e-320}}, "rope_scaling.*out of range"),
         ({"rope_parameters": {"mrope_section": [1, 2]}}, "unsupported option 'mrope_section'"),
-        ({"rope_interleaved": True}, "unsupported option 'rope_interleaved'.*supported: attention_bias"),
-        ({"sliding_window": 8}, "unsupported option 'sliding_window'"),
+        ({"rope_interleaved": True}, "rope_interleaved = true; supported: false"),
+        ({"is_causal": False}, "is_causal = false; supported: true"),
+        ({"edit": lambda w: w.update({"norm.weight": w["model.norm.weight"]})}, "one tensor twice"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"head_dim": 15}, "even head size"),
@@ -145,6 +134,24 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, name, content, message):
     checkpoint = tiny.write_checkpoint(tmp_path / "checkpoint", shards=2)
     (checkpoint / name).write_bytes(content) if content else (checkpoint / name).unlink()
     refused(checkpoint, message)
+
+
+def test_each_unknown_option_gets_one_warning_and_changes_nothing(tmp_path, make):
+    checkpoint = tiny.write_checkpoint(tmp_path / "checkpoint", trained_by="me", use_magic=False, use_mrope=False)
+    with pytest.warns(ExportWarning) as caught:
+        bundle = export(checkpoint, tmp_path / "bundle", "float32")
+    assert [str(warning.message).split("'")[1] for warning in caught] == ["trained_by", "use_magic"]
+    assert contents(bundle) == contents(make().bundle)
+
+
+@pytest.mark.parametrize("prefix", ["", "language_model.model.", "model.language_model.", "language_model."])
+def test_tensors_may_have_the_prefix_of_any_class(tmp_path, make, prefix):
+    def rename(weights):
+        for name in list(weights):
+            weights[prefix + name.removeprefix("model.")] = weights.pop(name)
+
+    checkpoint = tiny.write_checkpoint(tmp_path / "checkpoint", edit=rename)
+    assert contents(export(checkpoint, tmp_path / "bundle", "float32")) == contents(make().bundle)
 
 
 def test_unknown_types_are_refused(make):

@@ -45,7 +45,9 @@ def test_sliding_layers_use_memory_for_their_window(make):
     assert sizes[1] == 32 * sizes[0] > 0
 
 
-@pytest.mark.parametrize("name", ["linear", "mistral", "qwen2", "qwen3", "gemma3", "phi4-mini", "smollm3"])
+@pytest.mark.parametrize(
+    "name", ["linear", "mistral", "qwen2", "qwen3", "gemma3", "phi4-mini", "smollm3", "granite", "ministral3"]
+)
 def test_the_change_of_basis_is_exact_in_float32_and_int8_stays_close(make, tmp_path, monkeypatch, name):
     def fold_and_change(network):
         real_fold(network)

@@ -148,6 +148,7 @@ def write_adapter(folder, tensors, **options):
 
 A, B = (np.random.default_rng(n).normal(0, 0.2, shape).astype("f4") for n, shape in enumerate([(2, 64), (64, 2)]))
 FACTORS = {f"{Q}.lora_A.weight": A, f"{Q}.lora_B.weight": B}
+NEW_TOKEN = {"model.embed_tokens.token_adapter.trainable_tokens_delta": A[:1]}
 
 
 def test_an_adapter_is_merged_and_kept_apart_in_the_home(make, tmp_path, home):
@@ -159,6 +160,18 @@ def test_an_adapter_is_merged_and_kept_apart_in_the_home(make, tmp_path, home):
     assert np.abs(logits(adapted) - logits(export(make().checkpoint, weights="float32"))).max() > 0.1
 
 
+def test_an_adapter_alone_stands_for_its_model_and_brings_its_template(make, tmp_path, home):
+    adapter = write_adapter(tmp_path / "adapter", FACTORS, base_model_name_or_path=str(make().checkpoint))
+    (adapter / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    bundle = export(adapter, weights="float32")
+    assert bundle == export(make().checkpoint, weights="float32", lora=adapter)
+    tokenizer = everlite.load(bundle).tokenizer
+    assert tokenizer.decode(tokenizer.encode_chat(tiny.user("Hi"))) == "Q: Hi A:"
+    orphan = write_adapter(tmp_path / "orphan", FACTORS, base_model_name_or_path="/no/such/model")
+    with pytest.raises(everlite.Error, match="is an adapter for '/no/such/model'"):
+        export(orphan)
+
+
 @pytest.mark.parametrize(
     ("tensors", "options", "message"),
     [
@@ -167,7 +180,8 @@ def test_an_adapter_is_merged_and_kept_apart_in_the_home(make, tmp_path, home):
         (FACTORS, {"init_lora_weights": "pissa"}, "init_lora_weights"),
         (FACTORS | {f"{Q}.lora_B.weight": B[:9]}, {}, r"lora_B.weight has shape \[9, 2\]"),
         ({"model.layers.7.mlp.up_proj.lora_A.weight": A}, {}, "has no place in this model"),
-        ({"model.embed_tokens.weight": np.zeros((264, 64), "f4")}, {}, "ties to its head"),
+        ({"model.embed_tokens.weight": np.zeros((264, 9), "f4")}, {}, r"has shape \[264, 9\]"),
+        (NEW_TOKEN, {"trainable_token_indices": [264]}, "save_embedding_layers"),
     ],
 )
 def test_a_wrong_adapter_is_refused(make, tmp_path, tensors, options, message):

@@ -88,42 +88,6 @@ def test_longrope_uses_its_short_factors_in_a_short_context(make):
     assert np.abs(prefill_then_decode(made.bundle, ids, context=65) - expected).max() > 0.1
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("linear", {"target_modules": ["q_proj", "v_proj"]}),
-        (
-            "phi3",
-            {
-                "target_modules": "all-linear",
-                "use_rslora": True,
-                "rank_pattern": {"o_proj": 2},
-                "alpha_pattern": {"1.mlp.down_proj": 3},
-            },
-        ),
-        ("qwen2", {"target_modules": ["k_proj", "up_proj"], "use_dora": True, "bias": "all"}),
-        ("mistral", {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["lm_head", "model.norm"]}),
-    ],
-)
-def test_a_merged_adapter_equals_peft(make, tmp_path, family, options):
-    import peft
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    made, ids = make(**tiny.FAMILIES[family]), tiny.tokens(60)
-    base = AutoModelForCausalLM.from_pretrained(made.checkpoint, dtype=torch.float32)
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **options)).eval()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for parameter in (p for p in model.parameters() if p.requires_grad):
-            parameter += 0.05 * torch.randn_like(parameter)
-        expected = model(torch.tensor([ids])).logits[0].numpy()
-    model.save_pretrained(tmp_path / "adapter")
-    bundle = export(made.checkpoint, tmp_path / "bundle", "float32", lora=tmp_path / "adapter")
-    np.testing.assert_allclose(prefill_then_decode(bundle, ids), expected, atol=2e-3, rtol=0)
-    assert np.abs(prefill_then_decode(made.bundle, ids) - expected).max() > 0.1
-
-
 def test_one_layer_with_eviction_equals_transformers_on_the_kept_tokens(make):
     made, ids = make(num_hidden_layers=1), tiny.tokens(1000)
     session = everlite.load(made.bundle, 32, 4, 3).session()

@@ -25,6 +25,11 @@ def define_loading(values: flags.FlagValues) -> None:
     tokenizer = "For a .tflite file: a tokenizer.json, a SentencePiece model or their folder. Default: beside the file."
     flags.DEFINE_string("tokenizer", None, tokenizer, flag_values=values)
     define_threads(values)
+    define_revision(values)
+
+
+def define_revision(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("revision", None, "For a hub id: a branch, tag or commit. Default: main.", flag_values=values)
 
 
 def define_lookahead(values: flags.FlagValues) -> None:
@@ -53,18 +58,29 @@ def draft(values: flags.FlagValues, stack: ExitStack) -> str | everlite.Model:
     return stack.enter_context(everlite.load(bundle, context, threads=values.threads))
 
 
-def resolve(model: str, tokenizer: str | None = None) -> Path:
+def resolve(model: str, tokenizer: str | None = None, revision: str | None = None) -> Path:
     """A bundle, exporting it first if `model` is a hub id or a checkpoint folder, perhaps with `:weights` after it."""
-    if os.path.isfile(model):  # noqa: PTH113 (pathlib's raises on a name that is too long)
-        return everlite.import_model(model, tokenizer)
+    if revision is None:
+        if os.path.isfile(model):  # noqa: PTH113 (pathlib's raises on a name that is too long)
+            return everlite.import_model(model, tokenizer)
+        if bundle := everlite.find_bundle(model):
+            return bundle
+    elif os.path.exists(model):  # noqa: PTH110
+        raise everlite.Error(f"--revision is for a hub id, and {model} is on this machine")
+    source, weights = split_weights(model)
+    return everlite_export.export(source, weights=weights, revision=revision)
+
+
+def split_weights(model: str) -> tuple[str, str]:
+    """A checkpoint, and the type after its colon."""
     source, colon, weights = model.rpartition(":")
-    if colon and weights.isalnum() and not Path(model).exists():
-        return everlite.find_bundle(model) or everlite_export.export(source, weights=weights)
-    return everlite.find_bundle(model) or everlite_export.export(model)
+    if colon and weights.isalnum() and not os.path.exists(model):  # noqa: PTH110
+        return source, weights
+    return model, "int8"
 
 
-def of_kind(kind: str, model: str, tokenizer: str | None = None) -> Path:
-    bundle = resolve(model, tokenizer)
+def of_kind(kind: str, model: str, tokenizer: str | None = None, revision: str | None = None) -> Path:
+    bundle = resolve(model, tokenizer, revision)
     if (found := everlite.describe_bundle(bundle).kind) != kind:
         raise everlite.Error(f"{model} is a {found} model; use `everlite {'run' if found == 'text' else 'transcribe'}`")
     return bundle
@@ -72,7 +88,9 @@ def of_kind(kind: str, model: str, tokenizer: str | None = None) -> Path:
 
 def load(model: str, values: flags.FlagValues, **changes: Any) -> everlite.Model:
     settings = {name: values[name].value for name in ("context", "keep", "drop", "on_full", "threads")}
+    settings |= changes
+    revision = settings.pop("revision", values.revision)
     if values.checkpoint and os.path.isfile(model):  # noqa: PTH113
         settings["rotary"] = everlite_export.rotary_settings(values.checkpoint)
-    loaded: everlite.Model = everlite.load(of_kind("text", model, values.tokenizer), **settings | changes)
+    loaded: everlite.Model = everlite.load(of_kind("text", model, values.tokenizer, revision), **settings)
     return loaded

@@ -1,5 +1,6 @@
 """`export`: settles the options and the destination. Quick, and offline, when the bundle is already there."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ def export(
     drafter_without: Sequence[str] = (),
     format: str = "bundle",
     context: int | None = None,
+    revision: str | None = None,
 ) -> Path:
     """Turns a checkpoint, given as a hub id or a folder, into a bundle, and returns the bundle's folder.
 
@@ -35,30 +37,39 @@ def export(
     drafter: a DFlash drafter for this model, likewise.
     drafter_without: any of "norms", "gate" and "windows": parts of the drafter to switch off, for diagnosis.
     format: "litertlm" writes one file for LiteRT-LM instead, with a float32 cache of `context` tokens.
+    revision: a branch, tag or commit of a hub id. Left out, it is the main branch.
     """
-    options, checkpoint = (
-        Options.checked(weights, cache, calibrate, lora, drafter, drafter_without),
-        Source.find(source),
-    )
+    options = Options.checked(weights, cache, calibrate, lora, drafter, drafter_without)
+    checkpoint = Source.find(source, revision)
+    if not checkpoint.on_hub:  # its name in the home must follow its model's files too
+        checkpoint, options = _with_base(checkpoint, options)
     if format == "litertlm":
         if drafter is not None or cache not in (None, "float32"):
             raise Error("the litertlm format takes no drafter, and its cache is float32")
-        return _export_litertlm(checkpoint, options, output, context)
+        return _export_litertlm(*_with_base(checkpoint, options), output, context)
     if format != "bundle":
         raise Error(f"format cannot be {format!r:.40}; supported: bundle, litertlm")
     if context is not None:
         raise Error("a bundle's context is chosen when it is loaded; only the litertlm format takes one")
     with file_errors(f"read {source}"):
-        folder = checkpoint.in_home(options.variant) if output is None else _absolute(output)
+        folder = checkpoint.in_home(options.variant(checkpoint.revision)) if output is None else _absolute(output)
     if output is None and is_whole(folder):
         return folder
 
     from everlite_export._pipeline import write_bundle  # slow to import
 
     with file_errors(f"write {folder}"), destination.publishing(folder, ours=output is None) as new:
-        write_bundle(checkpoint, options, new)
+        write_bundle(*_with_base(checkpoint, options), new)
     open_bundle(folder).note_checked()
     return folder
+
+
+def _with_base(source: Source, options: Options) -> tuple[Source, Options]:
+    """As in transformers, an adapter given as the checkpoint stands for its model with that adapter."""
+    base = None if options.lora else source.adapter_base()
+    if base is None:
+        return source, options
+    return base, dataclasses.replace(options, lora=source)
 
 
 def _absolute(path: PathLike) -> Path:
@@ -78,8 +89,8 @@ def _export_litertlm(source: Source, options: Options, output: PathLike | None, 
     return file
 
 
-def rotary_settings(source: PathLike) -> list[Rotary | None]:
+def rotary_settings(source: PathLike, *, revision: str | None = None) -> list[Rotary | None]:
     """Each layer's rotation in a checkpoint, for `everlite.load` and `everlite.kv_utils`. No weights are fetched."""
     from everlite_export._pipeline import read_rotary
 
-    return read_rotary(Source.find(source))
+    return read_rotary(Source.find(source, revision))

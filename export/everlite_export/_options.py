@@ -11,7 +11,8 @@ from everlite import Error
 from everlite._errors import file_errors
 from everlite._store import files
 from everlite._store.bundle import PathLike
-from everlite._store.destination import fingerprint
+from everlite._store.destination import short_name
+from everlite._store.fingerprints import fingerprint
 from everlite_export._checkpoint.source import Source
 
 WEIGHTS, CACHES = ("float32", "int8", "int4"), ("float32", "int8")
@@ -72,10 +73,11 @@ class Options:
             tuple(sorted({_one_of("drafter_without", part, DRAFTER_PARTS) for part in parts})),
         )
 
-    @property
-    def variant(self) -> str:
+    def variant(self, revision: str | None) -> str:
         """Tells this export from the same checkpoint's others in EVERLITE_HOME. Defaults go unsaid."""
         parts: list[str] = [self.weights]
+        if revision:
+            parts.append(f"revision-{short_name(revision, [])}")
         if self.cache != _default_cache(self.weights):
             parts.append(f"{self.cache}-cache")
         if isinstance(self.calibrate, Path):
@@ -83,7 +85,7 @@ class Options:
         elif self.calibrate != (self.weights == "int4"):
             parts.append("calibrated" if self.calibrate else "uncalibrated")
         if self.lora:
-            parts.append(f"lora-{self.lora.short_name}")
+            parts.append(f"lora-{self.lora.adapter_name}")
         if self.drafter:
             parts += [f"drafter-{self.drafter.short_name}", *(f"no-{part}" for part in self.drafter_without)]
         variant = "+".join(parts)

@@ -19,6 +19,7 @@ from everlite_export._calibration import text as calibration_text
 from everlite_export._calibration.calibrate import calibrate
 from everlite_export._checkpoint.config import read_config
 from everlite_export._checkpoint.lora import MergedFiles
+from everlite_export._checkpoint.names import text_name
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import AnyTensors, TensorFiles
 from everlite_export._decoder.attention import cache_layout
@@ -53,9 +54,15 @@ def describe(source: Source, lora: Source | None = None) -> Described:
     config = read_config(source, text.FILES)
     if (model_type := config.choice("model_type", [*FAMILIES, *MODEL_TYPES])) in MODEL_TYPES:
         raise Error(f"{source.name} is a speech model, and this is for text models")
-    decoder = Decoder(lambda: MergedFiles(TensorFiles.of(source), lora) if lora else TensorFiles.of(source))
+
+    def open_files() -> TensorFiles:
+        files = TensorFiles.of(source, text_name)
+        return MergedFiles(files, lora) if lora else files
+
+    decoder = Decoder(open_files)
     network = FAMILIES[model_type](decoder, config)
-    settings = text.read_text_settings(source.fetch([]) / manifest.TOKENIZER, network.logits.width)
+    overlay = lora.fetch(text.FILES) if lora else None
+    settings = text.read_text_settings(source.fetch([]) / manifest.TOKENIZER, network.logits.width, overlay)
     return Described(source, model_type, decoder, network, settings)
 
 
@@ -137,6 +144,8 @@ def _write(described: Described, options: Options, storage: Storage, folder: Pat
         stop_tokens=settings.stop_tokens,
         special_tokens=settings.special_tokens,
         sampling=settings.sampling,
+        suppress_tokens=settings.suppress_tokens or None,
+        begin_suppress_tokens=settings.begin_suppress_tokens or None,
         turns=turn_format(settings),
         captures=list(attached.captures if attached else options.captures) or None,
         drafter=drafter,

@@ -25,7 +25,7 @@ def contents(source: Source, model_type: str, folder: Path) -> dict[str, Any]:
     """The fields that every manifest has, for the files in `folder` now."""
     return {
         "source": source.name,
-        "revision": source.revision,
+        "revision": source.commit,
         "model_type": model_type,
         "files": manifest.listed(folder),
     }

@@ -63,9 +63,12 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     text = everlite.read_text(files[0] if files and files != ["-"] else sys.stdin.buffer)
     with ExitStack() as stack:
         keep = values.keep if values.reference_keep is None else values.reference_keep
-        compared = values.reference or values.reference_keep is not None
-        wanted = [(name, values.keep), (values.reference or name, keep)][: 1 + bool(compared)]
-        loaded = [stack.enter_context(models.load(model, values, keep=kept)) for model, kept in wanted]
+        loaded = [stack.enter_context(models.load(name, values))]
+        if values.reference or values.reference_keep is not None:
+            reference = values.reference or name
+            same_checkpoint = models.split_weights(reference)[0] == models.split_weights(name)[0]
+            revision = values.revision if same_checkpoint else None
+            loaded.append(stack.enter_context(models.load(reference, values, keep=keep, revision=revision)))
         # Another exporter's file may add a start token of its own. Both models read the reference's ids.
         samples = [m.tokenizer.encode(text[:10_000], add_special_tokens=False) for m in loaded]
         if samples[0] != samples[-1] or len({everlite.describe_bundle(m.path).vocabulary for m in loaded}) > 1:

@@ -7,6 +7,7 @@ from absl import flags
 
 import everlite
 import everlite_export
+from everlite_cli import models
 
 USAGE = "MODEL [--calibrate [TEXT]]"
 
@@ -24,6 +25,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("lora", None, "A PEFT adapter to merge in: a hub id or a folder.", **here)
     flags.DEFINE_string("drafter", None, "A DFlash drafter for MODEL: a hub id or a folder.", **here)
     flags.DEFINE_list("drafter_without", [], "Parts of the drafter to switch off: norms, gate, windows.", **here)
+    models.define_revision(values)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
@@ -35,6 +37,6 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     calibrate = text[0] if text else values.calibrate
     options = {
         name: values[name].value
-        for name in ("weights", "cache", "lora", "drafter", "drafter_without", "format", "context")
+        for name in ("weights", "cache", "lora", "drafter", "drafter_without", "format", "context", "revision")
     }
     print(everlite_export.export(model, values.output, calibrate=calibrate, **options))

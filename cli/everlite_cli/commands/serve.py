@@ -70,7 +70,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         loaded: dict[str, everlite.Model | everlite.SpeechModel] = {}
         draft = models.draft(values, stack)
         for name in dict.fromkeys(arguments):
-            if everlite.describe_bundle(bundle := models.resolve(name, values.tokenizer)).kind == "speech":
+            bundle = models.resolve(name, values.tokenizer, values.revision)
+            if everlite.describe_bundle(bundle).kind == "speech":
                 speech = everlite.load(bundle, lookahead=values.lookahead, threads=values.threads)
                 loaded[name] = stack.enter_context(speech)
                 speech.prepare()

@@ -10,7 +10,7 @@ from absl import flags
 
 import everlite
 import everlite_export
-from everlite_cli import report
+from everlite_cli import models, report
 
 USAGE = "MODEL"
 
@@ -23,12 +23,13 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", "drafter", "The checkpoint's folder.", short_name="o", **here)
     flags.DEFINE_integer("layers", 2, "The drafter's layers.", **here)
     flags.DEFINE_integer("block", 4, "Rows in a block: one more than the tokens that it drafts.", **here)
+    models.define_revision(values)
     report.define_json(values)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     if not values.prompts:
         raise everlite.Error("name a file of prompts with --prompts")
-    sizes = {"layers": values.layers, "block": values.block}
-    trained = everlite_export.train_drafter(arguments[0], values.prompts, values.output, values.minutes, **sizes)
+    options = {"layers": values.layers, "block": values.block, "revision": values.revision}
+    trained = everlite_export.train_drafter(arguments[0], values.prompts, values.output, values.minutes, **options)
     report.record(dataclasses.asdict(trained), values.json)

@@ -62,6 +62,9 @@ def apply(node: n.Node, *inputs: Array) -> Array:
             result = x * y
         case n.Scale(), (x,):
             result = x * node.factors
+        case n.PositionScale(), (x,):
+            spans = np.arange(x.shape[1], dtype=np.float32) // node.period
+            result = x * (1 + node.beta * np.log1p(spans))[:, None]
         case n.Norm(), (x,):
             rows = x.reshape(-1, node.size)
             result = rows / np.sqrt(np.einsum("ij,ij->i", rows, rows) / node.size + node.epsilon)[:, None]

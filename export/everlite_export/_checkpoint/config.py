@@ -8,19 +8,34 @@ from typing import Any, TypeVar
 
 from everlite import Error
 from everlite._store.records import read_json
-from everlite_export._checkpoint.source import Source
+from everlite_export._checkpoint.source import CONFIG, Source
+from everlite_export._notices import warn
 
 T = TypeVar("T")
 
 # These do not change what a model computes when it generates.
 _WITHOUT_EFFECT = [
-    "_*", "*_version", "*_token_id", "*dropout*", "*_pdrop", "*dtype", "*.js_config", "unsloth*", "output_*",
+    "_*", "*_version", "*_token_id", "*_token_index", "*dropout*", "*_pdrop", "*dtype", "*.js_config",
+    "unsloth*", "output_*", "*suppress_tokens", "model_type",
     "architectures", "auto_map", "attn_implementation", "cache_implementation", "chunk_size_feed_forward",
     "finetuning_task", "gradient_checkpointing", "id2label", "initializer_range", "is_decoder", "is_llama_config",
     "label2id", "max_length", "max_sequence_length", "max_window_layers", "model_max_length", "model_name",
     "name_or_path", "pretraining_tp", "problem_type", "return_dict", "task_specific_params", "tokenizer_class",
     "use_cache", "use_flash_attention*", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty",
+    "attention_bias", "mlp_bias", "lm_head_bias",  # where a family has no such option, the tensors tell
 ]  # fmt: skip
+# These change the computation in ways that no family implements. Each has the value that asks for nothing.
+_UNIMPLEMENTED: dict[str, object] = {
+    "add_cross_attention": False,
+    "attn_logit_softcapping": None,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "per_layer_config": {},
+    "rope_interleaved": False,
+    "use_bidirectional_attention": False,
+    "use_mrope": False,
+}
+_EMPTY: tuple[object, ...] = (None, {}, [])
 _LARGEST = 1 << 31
 
 
@@ -33,6 +48,9 @@ class Config:
         self._read.add(key)
         value = self.values.get(key)
         return default if value is None else value
+
+    def ignore(self, *keys: str) -> None:
+        self._read.update(keys)
 
     def refuse(self, key: str, wanted: str) -> Error:
         if self.values.get(key) is None:
@@ -50,6 +68,9 @@ class Config:
         if type(value) not in (int, float) or not 0 < value < 1e30 or math.isnan(value):
             raise self.refuse(key, "a positive number")
         return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return self.number(key) if self.get(key) else None
 
     def choice(self, key: str, choices: Collection[T], default: T | None = None) -> T:
         value = self.get(key, default)
@@ -73,11 +94,23 @@ class Config:
             raise self.refuse(key, "an object")
         return Config(value, f"{key} in {self.where}")
 
+    def _unread(self) -> list[str]:
+        """The keys that have a value and might have an effect."""
+        keys = [key for key, value in self.values.items() if key not in self._read and value not in _EMPTY]
+        return [key for key in keys if not any(fnmatch.fnmatchcase(key, pattern) for pattern in _WITHOUT_EFFECT)]
+
+    def warn_of_unread(self) -> None:
+        """For a model's config, which often has keys that no code reads. Call it after reading every option."""
+        for key in self._unread():
+            if key in _UNIMPLEMENTED:
+                self.choice(key, [_UNIMPLEMENTED[key]])
+            else:
+                warn(f"{self.where} has the unknown option {key!r:.60}, which is ignored")
+
     def require_all_read(self) -> None:
-        """An option that is null, false or empty asks for nothing, and passes."""
-        for key, value in self.values.items():
-            known = key in self._read or any(fnmatch.fnmatchcase(key, pattern) for pattern in _WITHOUT_EFFECT)
-            if not known and value is not False and value not in (None, {}, []):
+        """For a section in which nearly every key changes the result. One that is false asks for nothing."""
+        for key in self._unread():
+            if self.values[key] is not False:
                 raise Error(
                     f"{self.where} has the unsupported option {key!r:.60} (remove it if it has no effect);"
                     f" supported: {', '.join(sorted(self._read))}"
@@ -85,7 +118,7 @@ class Config:
 
 
 def read_config(source: Source, also_fetch: Sequence[str] = ()) -> Config:
-    path = source.fetch(["config.json", *also_fetch]) / "config.json"
+    path = source.fetch([CONFIG, *also_fetch]) / CONFIG
     if not path.is_file():
         raise Error(f"{source.name} has no config.json, so it is not a Hugging Face checkpoint")
     config = Config(read_json(path))

@@ -1,18 +1,26 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub. Only data is fetched: no code, no pickles."""
 
-import glob
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from everlite import Error
-from everlite._errors import first_line
 from everlite._store import destination, home
+from everlite._store.records import read_json
+from everlite._text import settings
+
+CONFIG = "config.json"
+PROCESSOR = "processor_config.json"
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_REVISION = re.compile(r"(?!.*\.\.)\w[^\s\\:*?\"<>|\0]{0,199}")
+_DEFAULT_BRANCH = "main"
 
 
 @dataclass
@@ -20,68 +28,90 @@ class Source:
     name: str  # the hub id, or the folder's own name
     folder: Path | None  # None until something is fetched from the hub
     on_hub: bool
-    revision: str | None = None
+    revision: str | None = None  # as the user gave it
+    commit: str | None = None  # that the first download found; later ones keep to it
+    _fetched: list[str] = field(default_factory=list)
 
     @classmethod
-    def find(cls, source: str | os.PathLike[str]) -> "Source":
+    def find(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Source":
         """Touches no network. A folder wins over a hub id of the same spelling."""
         if not isinstance(source, str | os.PathLike):
             raise Error(f"a checkpoint is a hub id or a folder, not {type(source).__name__}")
+        if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+            raise Error(f"revision must name a branch, tag or commit, not {revision!r:.40}")
         path = os.path.expanduser(source)  # noqa: PTH111 (pathlib's raises on an unknown user)
         if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises on a name that is too long)
+            if revision is not None:
+                raise Error(f"{source} is a folder, and only a hub id has revisions")
             folder = Path(path).resolve()
             return cls(folder.name, folder, on_hub=False)
         if os.path.exists(path):  # noqa: PTH110
             raise Error(f"{source} is a file; give the folder that holds the checkpoint")
         if not _HUB_ID.fullmatch(path):
             raise Error(f"{str(source)!r:.200} is neither a folder nor a hub id of the form owner/model")
-        return cls(path, None, on_hub=True)
+        if revision == _DEFAULT_BRANCH:
+            revision = None
+        return cls(path, None, on_hub=True, revision=revision)
 
     @property
     def short_name(self) -> str:
-        return destination.short_name(self.name, [self.folder] if self.folder and not self.on_hub else [])
+        """For a folder, it changes when a file that an export reads does."""
+        return self._short_name([CONFIG, PROCESSOR, *self.weight_files()] if not self.on_hub else [])
+
+    @property
+    def adapter_name(self) -> str:
+        """The same, for its use as an adapter."""
+        return self._short_name([ADAPTER_CONFIG, ADAPTER_WEIGHTS])
+
+    def _short_name(self, names: Sequence[str]) -> str:
+        if self.on_hub:
+            return destination.short_name(self.name, [])
+        folder = self.fetch([])
+        paths = [folder / name for name in (*names, *settings.FILES)]
+        return destination.short_name(self.name, [path for path in paths if path.is_file()])
 
     def in_home(self, variant: str) -> Path:
-        folder = home.model_folder(f"{self.name if self.on_hub else 'local/' + self.short_name}:{variant}")
+        name = self.name if self.on_hub else f"local/{self.short_name}"
+        folder = home.model_folder(f"{name}:{variant}")
         assert folder
         return folder
 
     def fetch(self, names: Sequence[str]) -> Path:
         """The folder, with those of the named files that the checkpoint has."""
-        if self.on_hub and (names or not self.folder):
-            self.folder = self._download(names)
-            self.revision = self.folder.name
+        new = [name for name in names if name not in self._fetched]
+        if self.on_hub and new:
+            from everlite_export._checkpoint import hub
+
+            self.folder = hub.download(self.name, self.commit or self.revision, [*self._fetched, *new])
+            self.commit = self.folder.name
+            self._fetched += new
         assert self.folder
         return self.folder
 
-    def _download(self, names: Sequence[str]) -> Path:
-        from huggingface_hub import errors, snapshot_download  # slow to import
-        from tqdm.auto import tqdm
+    def has(self, name: str) -> bool:
+        return (self.fetch([name]) / name).is_file()
 
-        class Progress(tqdm):  # type: ignore[type-arg]
-            """Shown on a terminal only, and only for a download that takes a while."""
+    def weight_files(self) -> list[str]:
+        """The names of the one file of weights, or of the index and its shards. Empty if there is neither."""
+        if self.has(WEIGHTS):
+            return [WEIGHTS]
+        if not self.has(WEIGHT_INDEX):
+            return []
+        index = self.fetch([]) / WEIGHT_INDEX
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
+            raise Error(f"{index} must have a weight_map that names files in its own folder")
+        return [WEIGHT_INDEX, *sorted(set(shards.values()))]
 
-            def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
-                options.update(disable=None, leave=False, delay=0.5)
-                super().__init__(*arguments, **options)
-
+    def adapter_base(self) -> "Source | None":
+        """If this is an adapter with no model beside it, the model that it was trained on."""
+        if self.has(CONFIG) or not self.has(ADAPTER_CONFIG):
+            return None
+        config = read_json(self.fetch([]) / ADAPTER_CONFIG)
+        base = config.get("base_model_name_or_path")
         try:
-            patterns = [glob.escape(name) for name in names]
-            return Path(
-                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns, tqdm_class=Progress)
-            )
-        except errors.GatedRepoError:
-            raise Error(f"{self.name} is gated; accept its terms on huggingface.co, then run `hf auth login`") from None
-        except errors.RepositoryNotFoundError:
+            return Source.find(base or "", config.get("revision"))
+        except Error:
             raise Error(
-                f"{self.name} is neither a folder nor a model on the hub; check the name, or `hf auth login`"
-            ) from None
-        except Exception as error:  # the hub's client passes on those of its HTTP library
-            cause = error.__cause__ or error
-            if status := getattr(getattr(cause, "response", None), "status_code", None):
-                raise Error(f"the hub answers {status} for {self.name}; check the name and your access to it") from None
-            if isinstance(cause, OSError) and cause.strerror and not isinstance(cause, ConnectionError):
-                raise Error(f"cannot store the download of {self.name}: {cause.strerror}") from None
-            raise Error(
-                f"cannot reach the hub for {self.name} ({first_line(cause)}); connect, or give a folder"
+                f"{self.name} is an adapter for {base!r:.80}, which is not here; export that model with --lora"
             ) from None

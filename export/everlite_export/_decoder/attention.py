@@ -46,6 +46,7 @@ class StepInputs:
         # split the graph, and expand the whole cache to float32 ahead of the first layer.
         self._angles, self._factors = functools.cache(self._new_angles), functools.cache(self._new_factors)
         self._mask, self._stacked_mask = functools.cache(self._new_mask), functools.cache(self._new_stacked_mask)
+        self.position_scale = functools.cache(self._new_position_scale)
 
     def tokens(self) -> Tensor:
         return self.g.input("tokens", (self.sessions * self.rows,), "int32", resizable=[0])
@@ -59,6 +60,13 @@ class StepInputs:
 
     def _new_stacked_mask(self, window: int | None, group: int) -> Tensor:
         return self.g.concat([self._mask(window)] * group, 2) if self.rows > 1 else self._mask(window)
+
+    def _new_position_scale(self, beta: float, period: int) -> Tensor:
+        """[sessions * rows, 1]. A row's position in the cache is the number of other tokens that its mask shows."""
+        g = self.g
+        seen = g.reduce("SUM", g.unary("RELU", self._mask(None) + 1)).reshape(-1, 1)
+        spans = g.unary("FLOOR", (seen - 0.5) * (1 / period))
+        return g.unary("LOG", spans + 1) * beta + 1
 
     def _new_angles(self, index: int) -> tuple[Tensor, Tensor]:
         shape = self.sessions * self.rows, len(self.layout.rotaries[index].frequencies)

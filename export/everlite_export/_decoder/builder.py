@@ -20,9 +20,11 @@ from everlite_export._decoder.nodes import (
     Node,
     Norm,
     Output,
+    PositionScale,
     Rope,
     scaled,
 )
+from everlite_export._notices import warn
 from everlite_export._tflite.graph import Array
 from everlite_export._weights.matrix import Matrix
 
@@ -57,7 +59,7 @@ class Decoder:
         return Matrix.stored(self._files, f"{name}.weight", rows or range(shape[0]))
 
     def embed(self, name: str, vocabulary: int, width: int) -> Node:
-        self.table = self.matrix(name, (vocabulary, width))
+        self.table = self.matrix(name, (self._files.rows(f"{name}.weight", vocabulary), width))
         return Embed([], width, self.table)
 
     def norm(self, x: Node, name: str, epsilon: float, size: int | None = None, offset: float = 0) -> Node:
@@ -71,7 +73,7 @@ class Decoder:
     def fused_linear(self, x: Node, name: str, widths: Sequence[int], bias: bool = False) -> list[Node]:
         """The parts of one matrix that holds several projections, one above the other."""
         total, starts = sum(widths), np.cumsum([0, *widths]).tolist()
-        biases = self.tensor(f"{name}.bias", total) if bias else None
+        biases = self._files.bias(name, total, bias)
         return [
             Linear([x], len(rows), self.matrix(name, (total, x.width), rows), None if biases is None else biases[rows])
             for rows in map(range, starts, starts[1:])
@@ -79,6 +81,10 @@ class Decoder:
 
     def scale(self, x: Node, factor: float) -> Node:
         return scaled(x, factor)
+
+    def scale_by_position(self, x: Node, beta: float, period: int) -> Node:
+        """Multiplies by 1 + beta * ln(1 + floor(position / period)). For models that have layers with no window."""
+        return PositionScale([x], x.width, beta, period)
 
     def activate(self, x: Node, kind: Literal["silu", "gelu_tanh", "tanh", "softplus"]) -> Node:
         return Activation([x], x.width, kind)
@@ -103,23 +109,20 @@ class Decoder:
         return self.scale(self.activate(self.scale(x, 1 / cap), "tanh"), cap) if cap else x
 
     def head(self, x: Node, name: str, tied: bool) -> Node:
-        """As in transformers, a stored head that differs from the embedding wins over `tied`."""
         table = self.table
         assert table
-        if tied and self._files.adapted(table.name) and f"{name}.weight" not in self._files:
-            raise Error(
-                f"the adapter changes {table.name}, which this model ties to its head; merge it with PEFT first"
-            )
-        if not tied or f"{name}.weight" in self._files:
-            own = self.matrix(name, table.shape)
-            if not tied or not all(map(np.array_equal, own.bands(), table.bands())):
-                table = own
-        self.head_matrix = table
-        return Linear([x], table.shape[0], table)
+        if tied and self._files.tie(f"{name}.weight", table.name):
+            self.head_matrix = table
+        else:
+            self.head_matrix = self.matrix(name, table.shape)
+        vocabulary = table.shape[0]
+        return Linear([x], vocabulary, self.head_matrix, self._files.bias(name, vocabulary, stored=False))
 
     def finish(self, hidden: Node, logits: Node, max_context: int) -> Network:
         """`hidden` is the last layer's output, before the final norm."""
         self.require_all_read()
+        if self._files.skipped:
+            warn(f"only the text model is exported; {len(self._files.skipped)} tensors for images or sound are skipped")
         return Network(hidden, logits, max_context)
 
     def require_all_read(self) -> None:

@@ -54,6 +54,8 @@ class Lowering:
                 return g.concat([edge - edge, g.slice(x, 1, 0, x.shape[1] - gap)], 1).reshape(-1, node.width)
             case n.Scale(), (x,):
                 return x * node.factors
+            case n.PositionScale(), (x,) if step:
+                return x * step.position_scale(node.beta, node.period)
             case n.Norm(), (x,):
                 x = x.reshape(-1, node.size)
                 x *= g.unary("RSQRT", g.reduce("MEAN", g.unary("SQUARE", x)) + node.epsilon)

@@ -66,6 +66,14 @@ class Scale(Node):
 
 
 @dataclass(eq=False)
+class PositionScale(Node):
+    """Multiplies a row by 1 + beta * ln(1 + floor(position / period)), where the position is that in the cache."""
+
+    beta: float
+    period: int
+
+
+@dataclass(eq=False)
 class Linear(Node):
     matrix: Matrix
     bias: Array | None = None

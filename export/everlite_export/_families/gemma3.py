@@ -30,9 +30,9 @@ def build(m: Decoder, c: Config) -> Network:
     far.values = {"rope_theta": c.get("rope_theta", 1e6)} | far.values | c.section("rope_scaling").values
     near_angles, far_angles = from_options(near, s.head, s.limit), from_options(far, s.head, s.limit)
     scale, bias = c.number("query_pre_attn_scalar", 256) ** -0.5, c.flag("attention_bias")
-    cap = c.get("final_logit_softcapping") and c.number("final_logit_softcapping")
+    cap = c.optional_number("final_logit_softcapping")
     kinds.require_all_read()
-    c.require_all_read()
+    c.warn_of_unread()
 
     norm = functools.partial(m.norm, epsilon=s.epsilon, offset=1)
     x = m.scale(m.embed("model.embed_tokens", s.vocabulary, s.width), s.width**0.5)

@@ -11,7 +11,7 @@ def build(m: Decoder, c: Config) -> Network:
     s = sizes(c)
     angles = rotary(c, s.head, s.limit)
     attention_bias, mlp_bias = c.flag("attention_bias"), c.flag("mlp_bias")
-    c.require_all_read()
+    c.warn_of_unread()
 
     x = m.embed("model.embed_tokens", s.vocabulary, s.width)
     for layer in s.layer_names:

@@ -12,7 +12,7 @@ def build(m: Decoder, c: Config) -> Network:
     angles, span = rotary(c, s.head, s.limit, partial=True, aliases={"su": "longrope", "yarn": "longrope"}), window(c)
     for key in ("full_attn_mod", "interpolate_factor"):  # Phi-4-mini has them, at the value that does nothing
         c.choice(key, [1], 1)
-    c.require_all_read()
+    c.warn_of_unread()
 
     x = m.embed("model.embed_tokens", s.vocabulary, s.width)
     for layer in s.layer_names:

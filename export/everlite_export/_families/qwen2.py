@@ -18,7 +18,7 @@ def qwen_windows(c: Config, layers: int) -> list[int | None]:
 def build(m: Decoder, c: Config) -> Network:
     s = sizes(c, **DEFAULTS)
     angles, spans = rotary(c, s.head, s.limit), qwen_windows(c, s.layers)
-    c.require_all_read()
+    c.warn_of_unread()
 
     x = m.embed("model.embed_tokens", s.vocabulary, s.width)
     for layer, span in zip(s.layer_names, spans, strict=True):

@@ -11,7 +11,7 @@ from everlite_export._families.rotary import rotary
 def build(m: Decoder, c: Config) -> Network:
     s = sizes(c, head_dim=128, **DEFAULTS)
     angles, spans, bias = rotary(c, s.head, s.limit), qwen_windows(c, s.layers), c.flag("attention_bias")
-    c.require_all_read()
+    c.warn_of_unread()
 
     x = m.embed("model.embed_tokens", s.vocabulary, s.width)
     for layer, span in zip(s.layer_names, spans, strict=True):

@@ -109,16 +109,10 @@ def from_options(options: Config, head_size: int, limit: int, partial: bool = Fa
     return rotary
 
 
-def rotary(
-    config: Config,
-    head_size: int,
-    limit: int,
-    theta: float = 1e4,
-    partial: bool = False,
-    aliases: Mapping[str, str] | None = None,
-) -> Rotary:
-    """`theta` is the family's default base, and `aliases` are its older names for types of scaling."""
-    new, old = config.section("rope_parameters"), config.section("rope_scaling")
+def rotary_options(config: Config, theta: float = 1e4) -> Config:
+    """A config's rotary options in the new spelling. `theta` is the family's default base."""
+    new = config.section("rope_parameters")
+    old = config.section("rope_scaling")
     options = old if old.values else new
     outer = {
         "rope_theta": config.get("rope_theta", theta),
@@ -127,6 +121,20 @@ def rotary(
     options.values = outer | options.values
     if original := config.get("original_max_position_embeddings"):
         options.values["original_max_position_embeddings"] = original
-    if aliases and (name := str(options.get("rope_type", options.get("type")))) in aliases:
+    return options
+
+
+def rotary(
+    config: Config,
+    head_size: int,
+    limit: int,
+    theta: float = 1e4,
+    partial: bool = False,
+    aliases: Mapping[str, str] | None = None,
+) -> Rotary:
+    """`aliases` are the family's older names for types of scaling."""
+    options = rotary_options(config, theta)
+    name = str(options.get("rope_type", options.get("type")))
+    if aliases and name in aliases:
         options.values["rope_type"] = aliases[name]
     return from_options(options, head_size, limit, partial)

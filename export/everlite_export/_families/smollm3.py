@@ -15,7 +15,7 @@ def build(m: Decoder, c: Config) -> Network:
     sliding = c.flag("use_sliding_window") and window(c) is not None
     spans = windows(c, window(c), [sliding and not rotated for rotated in rotates])
     attention_bias, mlp_bias = c.flag("attention_bias"), c.flag("mlp_bias")
-    c.require_all_read()
+    c.warn_of_unread()
 
     x = m.embed("model.embed_tokens", s.vocabulary, s.width)
     for layer, rotated, span in zip(s.layer_names, rotates, spans, strict=True):

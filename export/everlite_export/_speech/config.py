@@ -7,10 +7,10 @@ from everlite import Error
 from everlite._store.manifest import HOP, RATE, SUBSAMPLING, TOKENIZER, MelSettings
 from everlite._store.records import read_json
 from everlite_export._checkpoint.config import Config
-from everlite_export._checkpoint.source import Source
+from everlite_export._checkpoint.source import PROCESSOR, Source
 
 MODEL_TYPES = ("nemotron_asr_streaming", "nemotron3_5_asr")
-_PROCESSOR, _WIDE = "processor_config.json", 56  # frames; every published chunk size divides it
+_WIDE = 56  # frames; every published chunk size divides it
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def _mel(processor: Config, bins: int) -> MelSettings:
         mel = MelSettings(bins, c.integer("win_length", 400), c.integer("n_fft", 512), emphasis)
     except ValueError as error:
         raise Error(f"{c.where} is unsupported: {error}") from None
-    c.require_all_read()
+    c.warn_of_unread()
     return mel
 
 
@@ -44,22 +44,23 @@ def _whole_numbers(c: Config, key: str, values: object, below: int) -> None:
 
 
 def read_settings(source: Source, c: Config) -> Settings:
-    folder, prompted = source.fetch([_PROCESSOR, TOKENIZER]), c.get("model_type") == "nemotron3_5_asr"
-    for name in (_PROCESSOR, TOKENIZER):
+    folder, prompted = source.fetch([PROCESSOR, TOKENIZER]), c.get("model_type") == "nemotron3_5_asr"
+    for name in (PROCESSOR, TOKENIZER):
         if not (folder / name).is_file():
             raise Error(f"{source.name} has no {name}; save its processor with transformers, which writes one")
-    processor, e = Config(read_json(folder / _PROCESSOR), _PROCESSOR), c.section("encoder_config")
+    processor, e = Config(read_json(folder / PROCESSOR), PROCESSOR), c.section("encoder_config")
     fixed = {"hidden_act": "silu", "subsampler_hidden_act": "relu", "subsampling_factor": SUBSAMPLING}
     for key, value in (fixed | {"subsampling_conv_kernel_size": 3, "subsampling_conv_stride": 2}).items():
         e.choice(key, [value], value)
     c.choice("hidden_act", ["relu"], "relu"), c.get("is_encoder_decoder")
+    c.choice("durations", [[]], [])  # a token-and-duration transducer has some
     width, heads = e.integer("hidden_size", 1024, high=1 << 14), e.integer("num_attention_heads", 8, high=1024)
     if width % (2 * heads):
         raise e.refuse("hidden_size", "a multiple of twice the number of heads")
     e.choice("num_key_value_heads", [heads], heads)
-    for key in ("model_type", "layerdrop", "max_position_embeddings", "default_num_lookahead_tokens"):
-        e.get(key)
-    lookaheads = processor.get("supported_num_lookahead_tokens", [13, 6, 1, 0])
+    e.ignore("layerdrop", "max_position_embeddings", "default_num_lookahead_tokens")
+    trained = e.get("supported_num_lookahead_tokens", [13, 6, 1, 0])
+    lookaheads = processor.get("supported_num_lookahead_tokens", trained)
     _whole_numbers(processor, "supported_num_lookahead_tokens", lookaheads, _WIDE)
     prompts = c.integer("num_prompts", 128, high=1 << 14) if prompted else 0
     languages = processor.section("prompt_dictionary").values if prompted else {"en-US": 0, "auto": 0}
@@ -93,6 +94,6 @@ def read_settings(source: Source, c: Config) -> Settings:
         convolution_bias=e.flag("convolution_bias", True),
         scale_input=e.flag("scale_input", True),
     )
-    e.require_all_read()
-    c.require_all_read()
+    e.warn_of_unread()
+    c.warn_of_unread()
     return settings

@@ -24,6 +24,7 @@ def train_drafter(
     *,
     layers: int = 2,
     block: int = 4,
+    revision: str | None = None,
 ) -> Trained:
     """Trains a drafter for a checkpoint on its own answers, and writes it to the folder `output`. Needs TensorFlow.
 
@@ -33,4 +34,4 @@ def train_drafter(
     from everlite_export._training.train import train
 
     files = [prompts] if isinstance(prompts, str | os.PathLike) else prompts
-    return train(source, files, Path(output), minutes, layers, block)
+    return train(source, files, Path(output), minutes, layers, block, revision)

@@ -122,7 +122,13 @@ class _Run:
 
 
 def train(
-    source: PathLike, prompts: Sequence[PathLike], output: Path, minutes: float, layers: int, block: int
+    source: PathLike,
+    prompts: Sequence[PathLike],
+    output: Path,
+    minutes: float,
+    layers: int,
+    block: int,
+    revision: str | None,
 ) -> Trained:
     seconds = 60 * _checks.number("minutes", minutes, 0.01, 1e5)
     sizes = {"layers": _checks.integer("layers", layers, 1, 16), "block": _checks.integer("block", block, 2, MAX_BLOCK)}
@@ -139,12 +145,14 @@ def train(
     from everlite_export._training import network
     from everlite_export._training.fit import Fit
 
-    described = _pipeline.describe(Source.find(source))
+    described = _pipeline.describe(Source.find(source, revision))
     model, embedding, head = described.network, described.decoder.table, described.decoder.head_matrix
     assert embedding and head
     captures = _captures(len(model.layer_outputs()))
     shape = network.Shape(model.hidden.width, len(captures), **sizes)
     plan = {"model": described.source.short_name, "prompts": [files.sha256(Path(f)) for f in prompts]}
+    if described.source.revision:
+        plan["revision"] = described.source.revision
     with file_errors(f"write {output}"):
         run = _Run(work, plan | sizes, seconds)
         spent = run.answer(described, Options("int8", "int8", captures=captures), texts)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from everlite_export._decoder.nodes import Linear, Network, Node, Rope, Scale
+from everlite_export._decoder.nodes import Linear, Network, Node, PositionScale, Rope, Scale
 
 
 def _absorb(network: Network, node: Node, scale: Scale) -> bool:
@@ -14,7 +14,8 @@ def _absorb(network: Network, node: Node, scale: Scale) -> bool:
     elif isinstance(node, Scale):
         node.factors = node.factors * scale.factors
     else:
-        return isinstance(node, Rope) and np.ptp(scale.factors) == 0 and _absorb(network, node.inputs[0], scale)
+        commutes = isinstance(node, Rope | PositionScale) and np.ptp(scale.factors) == 0
+        return bool(commutes) and _absorb(network, node.inputs[0], scale)
     return True
 
 

@@ -10,17 +10,9 @@ from pathlib import Path
 
 from everlite._errors import Error
 from everlite._store import files, manifest
+from everlite._store.fingerprints import fingerprint
 
 _DEBRIS = {".DS_Store", "Thumbs.db", "desktop.ini"}  # left by file managers
-
-
-def fingerprint(path: Path) -> str:
-    """Changes when a file, or any file in a folder, does."""
-    stats = {
-        entry.name: entry.stat() for entry in (sorted(path.iterdir()) if path.is_dir() else [path]) if entry.is_file()
-    }
-    stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
-    return hashlib.sha256(os.fsencode(path.resolve()) + repr(stamps).encode()).hexdigest()[:8]
 
 
 def short_name(name: str, paths: Sequence[Path]) -> str:

@@ -1,0 +1,73 @@
+"""Downloads from the Hugging Face hub. Its client is slow to import, so only a download imports this module."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from tqdm.auto import tqdm
+
+from everlite import Error
+from everlite._errors import first_line
+
+_TOO_MANY_REQUESTS = 429
+_SERVER_ERRORS = range(500, 600)
+
+
+class _Progress(tqdm):  # type: ignore[type-arg]
+    """Shown on a terminal only, and only for a download that takes a while."""
+
+    def __init__(self, *arguments: Any, name: str = "", **options: Any) -> None:
+        options.update(disable=None, leave=False, delay=0.5)
+        super().__init__(*arguments, **options)
+
+
+def download(repo: str, revision: str | None, names: Sequence[str]) -> Path:
+    """A snapshot folder, named after its commit. A named file that it lacks is one that the commit lacks."""
+    patterns = [glob.escape(name) for name in names]
+    try:
+        snapshot = huggingface_hub.snapshot_download(
+            repo, revision=revision, allow_patterns=patterns, tqdm_class=_Progress
+        )
+        folder = Path(snapshot)
+        # When the hub fails, its client returns whatever part of the snapshot is cached.
+        absent = {name for name in names if not (folder / name).exists()}
+        missing = _published(repo, folder.name, absent)
+    except Exception as error:  # the hub's client passes on those of its HTTP library
+        raise _explained(error, repo, revision) from None
+    if missing:
+        raise Error(f"the download of {repo} stopped before {min(missing)}; try again")
+    return folder
+
+
+def _published(repo: str, commit: str, names: set[str]) -> set[str]:
+    """Those of the files that the commit has. Asks the hub only if the cache cannot tell."""
+    unknown = {name for name in names if huggingface_hub.try_to_load_from_cache(repo, name, revision=commit) is None}
+    if not unknown:
+        return set()
+    try:
+        listed = [file.path for file in huggingface_hub.get_cached_repo_tree(repo, revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        listed = huggingface_hub.list_repo_files(repo, revision=commit)
+    return unknown.intersection(listed)
+
+
+def _explained(error: Exception, repo: str, revision: str | None) -> Error:
+    if isinstance(error, errors.GatedRepoError):
+        return Error(f"{repo} is gated; accept its terms on huggingface.co, then run `hf auth login`")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return Error(f"{repo} is neither a folder nor a model on the hub; check the name, or `hf auth login`")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return Error(f"{repo} has no branch, tag or commit {revision!r:.80}; check the revision")
+    cause = error.__cause__ or error
+    response = getattr(cause, "response", None)
+    status = getattr(response, "status_code", None)
+    if status == _TOO_MANY_REQUESTS or status in _SERVER_ERRORS:
+        return Error(f"the hub is busy (it answers {status} for {repo}); try again in a few minutes")
+    if status:
+        return Error(f"the hub answers {status} for {repo}; check the name and your access to it")
+    if isinstance(cause, OSError) and cause.strerror and not isinstance(cause, ConnectionError):
+        return Error(f"cannot store the download of {repo}: {cause.strerror}")
+    return Error(f"cannot reach the hub for {repo} ({first_line(cause)}); connect, or give a folder")

@@ -1,0 +1,15 @@
+"""A text model's tensors have one set of names here, whichever class saved them."""
+
+import re
+
+_WRAPPER = re.compile(r"^(model\.)?language_model\.")
+_BARE = re.compile(r"(embed_tokens|layers|norm)\.")
+_TOWER = re.compile(r"(model\.)?(vision_tower|audio_tower|multi_modal_projector)\.")
+
+
+def text_name(stored: str) -> str | None:
+    """The name that the model's own class for causal language modelling gives it; None for a tower's tensor."""
+    if _TOWER.match(stored):
+        return None
+    name = _WRAPPER.sub("", stored)
+    return f"model.{name}" if _BARE.match(name) else name

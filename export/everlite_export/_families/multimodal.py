@@ -1,0 +1,39 @@
+"""Checkpoints that wrap a text model together with towers for images or sound. Only the text model is exported."""
+
+from everlite_export._checkpoint.config import Config
+from everlite_export._decoder.builder import Decoder
+from everlite_export._decoder.nodes import Network
+from everlite_export._families import gemma3, ministral3, mistral
+
+_TOWER_OPTIONS = [
+    "audio_config", "vision_config", "mm_tokens_per_image", "multimodal_projector_bias", "projector_hidden_act",
+    "spatial_merge_size", "vision_feature_layer",
+]  # fmt: skip
+
+
+def text_config(c: Config) -> Config:
+    text = c.section("text_config")
+    if c.flag("tie_word_embeddings", True):
+        text.values = text.values | {"tie_word_embeddings": True}
+    c.ignore(*_TOWER_OPTIONS)
+    c.ignore(*text.values)  # some tools repeat these outside
+    c.warn_of_unread()
+    return text
+
+
+def build_gemma3(m: Decoder, c: Config) -> Network:
+    text = text_config(c)
+    text.choice("model_type", ["gemma3_text"], "gemma3_text")
+    text.values = text.values | {"final_logit_softcapping": None}  # the wrapper's own head does not apply it
+    return gemma3.build(m, text)
+
+
+def build_mistral3(m: Decoder, c: Config) -> Network:
+    text = text_config(c)
+    builders = {"mistral": mistral.build, "ministral3": ministral3.build}
+    return builders[text.choice("model_type", builders, "mistral")](m, text)
+
+
+def build_ministral3(m: Decoder, c: Config) -> Network:
+    """Some converters give the wrapper its text model's type."""
+    return build_mistral3(m, c) if "text_config" in c.values else ministral3.build(m, c)
