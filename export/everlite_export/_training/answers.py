@@ -48,7 +48,7 @@ def write_wave(model: everlite.Model, prompts: Sequence[str], to_head: Callable[
         np.save(new / "features.npy", features.astype(ml_dtypes.bfloat16).view(np.uint16))
         np.save(new / "tokens.npy", np.concatenate(tokens).astype(np.int32))
         np.save(new / "lengths.npy", [(len(prompt), len(ids)) for prompt, ids in zip(encoded, tokens, strict=True)])
-        new.rename(folder)
+        files.rename(new, folder)
 
 
 def read_wave(folder: Path) -> list[Answer]:

@@ -59,10 +59,10 @@ def publishing(folder: Path, ours: bool) -> Iterator[Path]:
 
 def _swap(new: Path, folder: Path, old: Path) -> None:
     try:
-        new.rename(folder)
+        files.rename(new, folder)
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
         if not files.exchange(new, folder):
-            folder.rename(old)
-            new.rename(folder)
+            files.rename(folder, old)
+            files.rename(new, folder)
