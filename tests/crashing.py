@@ -17,7 +17,7 @@ from pathlib import Path
 
 import everlite
 import everlite_export._pipeline
-from everlite._store import files
+from everlite.common import files
 
 WRITES = {"write", "fsync", "rename", "replace", "mkdir"}
 REPEATS = int(os.environ.get("EVERLITE_FUZZ", 1)) ** 2 * 2  # of a write in a loop
@@ -26,7 +26,7 @@ bundle, saved, home = folder / "out/bundle", folder / "out/session", folder / "o
 filler = folder / "out/filler"
 os.environ["EVERLITE_HOME"] = str(home)
 files._GRACE_SECONDS = -1
-everlite._native.machine.default_threads = lambda: 1
+everlite.common.machine.default_threads = lambda: 1
 
 
 def export(name):

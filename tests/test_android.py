@@ -74,7 +74,7 @@ def test_traces_on_an_arm64_jvm(arm_core, make, name):
 
 
 def test_sampling_follows_the_filters(core):
-    from everlite._text.sampling import Sampler, Sampling
+    from everlite.text.sampling import Sampler, Sampling
 
     logits, recent = np.random.default_rng(0).standard_normal(24).astype(np.float32) * 2, [3, 3, 6, 12]
     plain = {"temperature": 1.3, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}

@@ -14,7 +14,8 @@ import pytest
 
 import everlite
 import tiny
-from everlite._native import litert, machine
+from everlite._native import litert
+from everlite.common import machine
 from everlite_export import export
 
 IDS = tiny.tokens(20)

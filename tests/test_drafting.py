@@ -12,10 +12,10 @@ import everlite
 import tiny
 from commands import everlite as command
 from commands import refused
-from everlite._drafting import costs
-from everlite._drafting.ngram import _continuation
-from everlite._drafting.planner import Choice
 from everlite._engine.executor import Executor
+from everlite._speculative import costs
+from everlite._speculative.ngram import _continuation
+from everlite._speculative.planner import Choice
 from reference import log_softmax
 
 pytestmark = pytest.mark.filterwarnings("ignore::everlite.ContextWarning")

@@ -9,8 +9,8 @@ import pytest
 
 import everlite
 import tiny
-from everlite._store import files
-from everlite._store.fingerprints import fingerprint
+from everlite.common import files
+from everlite.common.fingerprints import fingerprint
 from everlite_export import export
 
 ARCHIVE_TIME = 315_532_800

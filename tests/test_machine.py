@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 import everlite
-from everlite._native import machine
+from everlite.common import machine
 
 
 @pytest.fixture

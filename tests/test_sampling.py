@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from everlite._text.sampling import Sampler, Sampling
+from everlite.text.sampling import Sampler, Sampling
 
 LOGITS = np.log(np.array([0.05, 0.4, 0.1, 0.25, 0.2], np.float32))
 

@@ -7,9 +7,9 @@ import pytest
 
 import everlite
 import tiny
-from everlite._store.manifest import TEMPLATE, Affixes
-from everlite._text import sandbox
-from everlite._text.template import ChatTemplate
+from everlite.format.manifest import TEMPLATE, Affixes
+from everlite.text import sandbox
+from everlite.text.template import ChatTemplate
 from everlite_export._turns import turn_format
 
 BIG = "{% set big = 'x' * 500000 %}"

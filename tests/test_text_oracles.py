@@ -7,8 +7,8 @@ import pytest
 import everlite
 import everlite_export
 import tiny
-from everlite._text.settings import read_text_settings
-from everlite._text.tokenizer import Tokenizer
+from everlite.text.settings import read_text_settings
+from everlite.text.tokenizer import Tokenizer
 from text_cases import CONFIG, NAMES, PLAIN, TOOL_USE, TOOL_USE_LAYOUTS, TOOLS, named, write
 
 pytestmark = pytest.mark.oracle

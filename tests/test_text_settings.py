@@ -8,8 +8,8 @@ import pytest
 import everlite
 import everlite_export
 import tiny
-from everlite._store import manifest
-from everlite._text.settings import FILES, read_text_settings
+from everlite.format import manifest
+from everlite.text.settings import FILES, read_text_settings
 from text_cases import CONFIG, NAMES, PLAIN, TOOL_USE, TOOL_USE_LAYOUTS, TOOLS, named, tokenizer_with, write
 
 HELLO = tiny.user("Hello")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import tiny
 from everlite import Tokenizer
-from everlite._text.stream import Detokenizer, StopStrings
+from everlite.text.stream import Detokenizer, StopStrings
 
 
 def sentencepiece_style():

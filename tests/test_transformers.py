@@ -8,7 +8,7 @@ import pytest
 import everlite
 import tiny
 from conftest import SMOLLM2
-from everlite._text.sampling import Sampler, Sampling
+from everlite.text.sampling import Sampler, Sampling
 from everlite_export import export
 
 pytestmark = pytest.mark.oracle

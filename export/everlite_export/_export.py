@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from everlite import Error, Rotary
-from everlite._errors import file_errors
-from everlite._store import destination, files
-from everlite._store.bundle import PathLike, is_whole, open_bundle
+from everlite.common import files
+from everlite.common.errors import file_errors
+from everlite.format import destination
+from everlite.format.bundle import PathLike, is_whole, open_bundle
 from everlite_export._checkpoint.source import Source
 from everlite_export._options import Options
 

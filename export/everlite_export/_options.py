@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from everlite import Error
-from everlite._errors import file_errors
-from everlite._store import files
-from everlite._store.bundle import PathLike
-from everlite._store.destination import short_name
-from everlite._store.fingerprints import fingerprint
+from everlite.common import files
+from everlite.common.errors import file_errors
+from everlite.common.fingerprints import fingerprint
+from everlite.format.bundle import PathLike
+from everlite.format.destination import short_name
 from everlite_export._checkpoint.source import Source
 
 WEIGHTS, CACHES = ("float32", "int8", "int4"), ("float32", "int8")

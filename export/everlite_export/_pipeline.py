@@ -10,10 +10,11 @@ import everlite
 from everlite import Error
 from everlite._engine.eviction import Rule
 from everlite._engine.executor import Executor
-from everlite._native import litert, machine, weight_cache
-from everlite._store import manifest
-from everlite._store.bundle import Bundle
-from everlite._text import settings as text
+from everlite._native import litert, weight_cache
+from everlite.common import machine
+from everlite.format import manifest
+from everlite.format.bundle import Bundle
+from everlite.text import settings as text
 from everlite_export import _writing
 from everlite_export._calibration import text as calibration_text
 from everlite_export._calibration.calibrate import calibrate

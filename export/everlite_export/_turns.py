@@ -6,10 +6,10 @@ from contextlib import suppress
 from datetime import datetime
 
 from everlite import Error
-from everlite._engine.memory import common_prefix
-from everlite._store.manifest import TEMPLATE, Affixes, TurnFormat
-from everlite._text.settings import TextSettings
-from everlite._text.template import ChatTemplate
+from everlite.common.arrays import common_prefix
+from everlite.format.manifest import TEMPLATE, Affixes, TurnFormat
+from everlite.text.settings import TextSettings
+from everlite.text.template import ChatTemplate
 
 _MARK = "\ue000"
 _DATE = datetime(2026, 1, 1)  # for a template that prints today's, since an export must not depend on the day

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from everlite import Error
-from everlite._store import manifest
+from everlite.format import manifest
 from everlite_export._checkpoint.source import Source
 from everlite_export._progress import progress
 from everlite_export._tflite import writer

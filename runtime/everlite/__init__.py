@@ -7,17 +7,17 @@ from everlite._api.options import Options
 from everlite._api.results import Chunk, Result, Stats, Status
 from everlite._api.session import Session
 from everlite._api.stream import Stream
-from everlite._errors import ContextFullError, ContextWarning, Error, QueueFullError
-from everlite._foreign.importing import import_model
 from everlite._speech.audio import Audio, open_audio
 from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream
 from everlite._speech.transcript import Span, Transcript
-from everlite._store.bundle import BundleInfo, describe_bundle, find_bundle, list_bundles, remove_bundle
-from everlite._store.layout import Rotary
-from everlite._store.text_files import read_text
-from everlite._text.sampling import Logprobs
-from everlite._text.tokenizer import Tokenizer
+from everlite.common.errors import ContextFullError, ContextWarning, Error, QueueFullError
+from everlite.common.text_files import read_text
+from everlite.foreign.importing import import_model
+from everlite.format.bundle import BundleInfo, describe_bundle, find_bundle, list_bundles, remove_bundle
+from everlite.format.layout import Rotary
+from everlite.text.sampling import Logprobs
+from everlite.text.tokenizer import Tokenizer
 
 __all__ = [
     "Audio",

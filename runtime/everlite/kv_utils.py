@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from everlite import _checks
-from everlite._engine.rotary import Angles
-from everlite._errors import Error
-from everlite._store.layout import Rotary
+from everlite.common import checks
+from everlite.common.errors import Error
+from everlite.format.layout import Rotary
+from everlite.format.rotary import Angles
 
 __all__ = [
     "delete_tokens_from_kv_cache",
@@ -31,10 +31,10 @@ def is_kv_cache_tensor(name: str) -> bool:
 
 def should_delete_kv_cache_tokens(current_step: int, start_position: int, context_size: int) -> bool:
     """Whether the cache is within one slot of full. `start_position` counts the tokens dropped so far."""
-    step, start = _checks.integer("current_step", current_step, 0), _checks.integer("start_position", start_position, 0)
+    step, start = checks.integer("current_step", current_step, 0), checks.integer("start_position", start_position, 0)
     if start > step:
         raise Error(f"start_position ({start}) is over current_step ({step}): more tokens are dropped than were read")
-    return step - start >= _checks.integer("context_size", context_size, 0) - 1 >= 0
+    return step - start >= checks.integer("context_size", context_size, 0) - 1 >= 0
 
 
 def _kind(name: object) -> tuple[str, int | None]:
@@ -72,8 +72,8 @@ def delete_tokens_from_kv_cache(
     rotary: the model's settings, or those of each layer. Moved keys are then turned back to their new positions.
     axes: the token axis of the keys, and of the values.
     """
-    drop = _checks.integer("num_tokens_to_drop", num_tokens_to_drop, 0)
-    keep = _checks.integer("init_tokens_to_retain", init_tokens_to_retain, 0)
+    drop = checks.integer("num_tokens_to_drop", num_tokens_to_drop, 0)
+    keep = checks.integer("init_tokens_to_retain", init_tokens_to_retain, 0)
     if not isinstance(buffers, Mapping) or not isinstance(axes, tuple | list) or len(axes) != 2:
         raise Error("buffers must map names to arrays, and axes must be a pair")
     work, places = [], set()
@@ -81,7 +81,7 @@ def delete_tokens_from_kv_cache(
         kind, layer = _kind(name)
         if not isinstance(array, np.ndarray) or array.dtype.name not in _TYPES or not array.flags.writeable:
             raise Error(f"{name} must be a writable NumPy array of {', '.join(_TYPES)}")
-        axis = _checks.integer(f"the token axis of {name}", axes[kind == "v"], 0, array.ndim - 1)
+        axis = checks.integer(f"the token axis of {name}", axes[kind == "v"], 0, array.ndim - 1)
         if keep + drop > array.shape[axis]:
             raise Error(f"{name} has {array.shape[axis]} slots, too few to retain {keep} and drop {drop}")
         if array.size and array.ctypes.data in places:

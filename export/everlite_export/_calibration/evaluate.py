@@ -3,7 +3,7 @@
 import numpy as np
 
 from everlite._engine.ring import Ring, Shape
-from everlite._engine.rotary import Angles
+from everlite.format.rotary import Angles
 from everlite_export._decoder import nodes as n
 from everlite_export._tflite.graph import Array
 

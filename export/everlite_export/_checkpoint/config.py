@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 from everlite import Error
-from everlite._store.records import read_json
+from everlite.common.records import read_json
 from everlite_export._checkpoint.source import CONFIG, Source
 from everlite_export._notices import warn
 

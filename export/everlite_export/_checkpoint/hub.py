@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from tqdm.auto import tqdm
 
 from everlite import Error
-from everlite._errors import first_line
+from everlite.common.errors import first_line
 
 _TOO_MANY_REQUESTS = 429
 _SERVER_ERRORS = range(500, 600)

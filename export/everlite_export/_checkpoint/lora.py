@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from everlite import Error
-from everlite._store.records import read_json
+from everlite.common.records import read_json
 from everlite_export._checkpoint.config import Config
 from everlite_export._checkpoint.names import text_name
 from everlite_export._checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from everlite import Error
-from everlite._store import destination, home
-from everlite._store.records import read_json
-from everlite._text import settings
+from everlite.common import home
+from everlite.common.records import read_json
+from everlite.format import destination
+from everlite.text import settings
 
 CONFIG = "config.json"
 PROCESSOR = "processor_config.json"

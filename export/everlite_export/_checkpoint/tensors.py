@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from everlite import Error
-from everlite._errors import file_errors, first_line
+from everlite.common.errors import file_errors, first_line
 from everlite_export._checkpoint.source import WEIGHT_INDEX, WEIGHTS, Source
 from everlite_export._tflite.graph import Array
 

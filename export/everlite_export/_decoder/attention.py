@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from everlite import Error
-from everlite._store.layout import SMALLEST_SCALE, CacheLayout, Layer, Rotary, Signature
+from everlite.format.layout import SMALLEST_SCALE, CacheLayout, Layer, Rotary, Signature
 from everlite_export._decoder import nodes as n
 from everlite_export._tflite.graph import DType, Graph, Shape, Tensor
 

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from everlite import Error
-from everlite._store.layout import Rotary
+from everlite.format.layout import Rotary
 from everlite_export._checkpoint.tensors import TensorFiles
 from everlite_export._decoder.nodes import (
     Activation,

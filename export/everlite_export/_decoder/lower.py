@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from everlite._store.layout import DRAFTER, CacheLayout, Drafter, Signature
+from everlite.format.layout import DRAFTER, CacheLayout, Drafter, Signature
 from everlite_export._decoder import nodes as n
 from everlite_export._decoder.attention import StepInputs
 from everlite_export._tflite.graph import Graph, Stored, Tensor, stack

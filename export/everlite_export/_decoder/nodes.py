@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from everlite._store.layout import Rotary
+from everlite.format.layout import Rotary
 from everlite_export._tflite.graph import Array
 from everlite_export._weights.matrix import Change, Matrix
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from everlite import Error
-from everlite._store import manifest
-from everlite._store.layout import MAX_BLOCK, Drafter
+from everlite.format import manifest
+from everlite.format.layout import MAX_BLOCK, Drafter
 from everlite_export._checkpoint.config import Config, read_config
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles

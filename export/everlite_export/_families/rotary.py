@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from everlite import Error
-from everlite._store.layout import Rotary
+from everlite.format.layout import Rotary
 from everlite_export._checkpoint.config import Config
 from everlite_export._tflite.graph import Array
 

@@ -5,14 +5,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from everlite import Error, _checks
-from everlite._errors import extra
-from everlite._foreign.containers import ROTARY_KEY, TEMPLATE_KEY
-from everlite._foreign.placeholders import is_placeholder
-from everlite._store.layout import CacheLayout
-from everlite._store.manifest import GRAPH, TEMPLATE, TOKENIZER
-from everlite._text.settings import TextSettings
-from everlite._text.template import ChatTemplate
+from everlite import Error
+from everlite.common import checks
+from everlite.common.errors import extra
+from everlite.foreign.containers import ROTARY_KEY, TEMPLATE_KEY
+from everlite.foreign.placeholders import is_placeholder
+from everlite.format.layout import CacheLayout
+from everlite.format.manifest import GRAPH, TEMPLATE, TOKENIZER
+from everlite.text.settings import TextSettings
+from everlite.text.template import ChatTemplate
 from everlite_export import _notices
 from everlite_export._litertlm import template
 from everlite_export._litertlm.graphs import PREFILLS
@@ -25,7 +26,7 @@ def checked_length(context: int | None, limit: int, layout: CacheLayout, setting
     extra("litert_lm_builder", "litertlm")
     if not settings.stop_tokens:
         raise Error("LiteRT-LM needs a stop token, and this checkpoint has no eos_token_id")
-    length = min(2048, limit) if context is None else _checks.integer("context", context, PREFILLS[0], limit)
+    length = min(2048, limit) if context is None else checks.integer("context", context, PREFILLS[0], limit)
     if is_placeholder(length):
         raise Error(f"LiteRT-LM takes a prime context such as {length} for a placeholder; choose {length - 1}")
     if length in (layout.heads, layout.head_size):

@@ -8,8 +8,8 @@ import functools
 
 import numpy as np
 
-from everlite._engine.rotary import Angles
-from everlite._store.layout import CacheLayout, Signature
+from everlite.format.layout import CacheLayout, Signature
+from everlite.format.rotary import Angles
 from everlite_export._decoder import nodes as n
 from everlite_export._decoder.attention import StepInputs
 from everlite_export._decoder.lower import Lowering, Storage, shared_weights

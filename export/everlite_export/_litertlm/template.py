@@ -18,7 +18,7 @@ from datetime import datetime
 from typing import Any
 
 from everlite import Error
-from everlite._text.template import ChatTemplate
+from everlite.text.template import ChatTemplate
 
 _TEXT_MARK = "\ue000"
 _DATE_MARK = "\ue001"  # on both sides of a date's format

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from everlite import Error
-from everlite._store.manifest import HOP, RATE, SUBSAMPLING, TOKENIZER, MelSettings
-from everlite._store.records import read_json
+from everlite.common.records import read_json
+from everlite.format.manifest import HOP, RATE, SUBSAMPLING, TOKENIZER, MelSettings
 from everlite_export._checkpoint.config import Config
 from everlite_export._checkpoint.source import PROCESSOR, Source
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from everlite._store.manifest import MEL_CONTEXT, SUBSAMPLING
+from everlite.format.manifest import MEL_CONTEXT, SUBSAMPLING
 from everlite_export._speech.config import Settings
 from everlite_export._speech.weights import Weights
 from everlite_export._tflite.graph import Array, Graph, Stored, Tensor

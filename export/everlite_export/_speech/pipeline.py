@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from everlite import Error, SpeechModel
-from everlite._native import machine
-from everlite._store import manifest
-from everlite._store.bundle import Bundle
+from everlite.common import machine
+from everlite.format import manifest
+from everlite.format.bundle import Bundle
 from everlite_export import _writing
 from everlite_export._checkpoint.config import Config
 from everlite_export._checkpoint.source import Source

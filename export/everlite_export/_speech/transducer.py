@@ -1,6 +1,6 @@
 """The RNN-T's predictor, one token at a time, and its joint."""
 
-from everlite._store.manifest import JOINT_ROWS
+from everlite.format.manifest import JOINT_ROWS
 from everlite_export._speech.config import Settings
 from everlite_export._speech.weights import Weights
 from everlite_export._tflite.graph import Graph

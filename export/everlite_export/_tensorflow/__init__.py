@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from everlite import Rotary
-from everlite._errors import extra
-from everlite._store.bundle import PathLike
+from everlite.common.errors import extra
+from everlite.format.bundle import PathLike
 
 
 def require_tensorflow() -> None:

@@ -12,13 +12,14 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 import everlite
-from everlite import Error, Rotary, _checks
-from everlite._engine.ring import HIDDEN
-from everlite._errors import file_errors
-from everlite._foreign import importing
+from everlite import Error, Rotary
 from everlite._native.litert import stderr_to_log
-from everlite._store import destination
-from everlite._store.bundle import PathLike
+from everlite.common import checks
+from everlite.common.errors import file_errors
+from everlite.foreign import importing
+from everlite.format import destination
+from everlite.format.bundle import PathLike
+from everlite.format.layout import MASK_VALUE
 from everlite_export._tensorflow.step import Step
 
 _PREFILL = 16
@@ -27,11 +28,11 @@ _TOLERANCES = {"float32": 1e-3, "int8": 0.15}  # of the logits' error, against t
 
 def _signature(step: Step, rows: int) -> Any:
     heads, slots, size = step.cache_shape
-    own = np.where(np.tri(rows, dtype=bool), 0, HIDDEN).astype(np.float32)
+    own = np.where(np.tri(rows, dtype=bool), 0, MASK_VALUE).astype(np.float32)
 
     def run(tokens: Any, input_pos: Any, mask: Any, **caches: Any) -> dict[str, Any]:
         start, by_name = input_pos[0], {name: caches[f"kv_cache_{name}"] for name in step.names}
-        earlier = tf.where(tf.range(slots) < start, tf.maximum(mask[0, 0], HIDDEN), HIDDEN)
+        earlier = tf.where(tf.range(slots) < start, tf.maximum(mask[0, 0], MASK_VALUE), MASK_VALUE)
         outputs = step(
             tokens[0], input_pos, tf.concat([earlier, own], 1), {n: cache[0] for n, cache in by_name.items()}
         )
@@ -74,7 +75,7 @@ def convert(
     rotary: Rotary | Sequence[Rotary | None] | None,
 ) -> Path:
     for name, value, low in zip(("layers", "heads", "context", "head_size"), shape, (1, 1, _PREFILL, 1), strict=True):
-        _checks.integer(name, value, low, 1 << 20)
+        checks.integer(name, value, low, 1 << 20)
     if weights not in _TOLERANCES:
         raise Error(f"weights cannot be {weights!r:.40}; supported: {', '.join(_TOLERANCES)}")
     step, folder = Step(model, shape), Path(os.path.realpath(output))

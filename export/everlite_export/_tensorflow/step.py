@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from everlite import Error
-from everlite._engine.ring import HIDDEN
-from everlite._errors import first_line
+from everlite.common.errors import first_line
+from everlite.format.layout import MASK_VALUE
 from everlite_export._tflite.graph import Array
 
 _PROBE = 6  # tokens
@@ -67,7 +67,7 @@ class Step:
             seen = np.hstack([np.tile(np.arange(slots) < start, (rows, 1)), np.tri(rows, dtype=bool)])
             positions, mask = (
                 np.arange(start, start + rows, dtype=np.int32),
-                np.where(seen, 0, HIDDEN).astype(np.float32),
+                np.where(seen, 0, MASK_VALUE).astype(np.float32),
             )
             outputs = self(np.array(piece, np.int32), positions, mask, caches)
             for name, cache in caches.items():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from everlite._store.bundle import PathLike
+from everlite.format.bundle import PathLike
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 import everlite
-from everlite._store import files
+from everlite.common import files
 from everlite_export._tflite.graph import Array
 
 WAVE = 32  # answers written at once

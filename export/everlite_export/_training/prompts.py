@@ -1,8 +1,8 @@
 """Reads the prompts that a drafter is trained on."""
 
 from everlite import Error, read_text
-from everlite._store.bundle import PathLike
-from everlite._store.records import parse_json
+from everlite.common.records import parse_json
+from everlite.format.bundle import PathLike
 
 
 def read_prompts(file: PathLike) -> list[str]:

@@ -13,12 +13,13 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 import everlite
-from everlite import Error, _checks
-from everlite._errors import file_errors
-from everlite._store import destination, files, records
-from everlite._store.bundle import PathLike
-from everlite._store.layout import MAX_BLOCK
-from everlite._store.manifest import MANIFEST
+from everlite import Error
+from everlite.common import checks, files, records
+from everlite.common.errors import file_errors
+from everlite.format import destination
+from everlite.format.bundle import PathLike
+from everlite.format.layout import MAX_BLOCK
+from everlite.format.manifest import MANIFEST
 from everlite_export import _pipeline
 from everlite_export._calibration import evaluate
 from everlite_export._checkpoint.source import Source
@@ -130,8 +131,8 @@ def train(
     block: int,
     revision: str | None,
 ) -> Trained:
-    seconds = 60 * _checks.number("minutes", minutes, 0.01, 1e5)
-    sizes = {"layers": _checks.integer("layers", layers, 1, 16), "block": _checks.integer("block", block, 2, MAX_BLOCK)}
+    seconds = 60 * checks.number("minutes", minutes, 0.01, 1e5)
+    sizes = {"layers": checks.integer("layers", layers, 1, 16), "block": checks.integer("block", block, 2, MAX_BLOCK)}
     texts = list(dict.fromkeys(prompt for file in prompts for prompt in read_prompts(file)))
     if len(texts) < 2:
         raise Error("training needs at least two different prompts, and gains from thousands")

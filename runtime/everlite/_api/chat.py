@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from everlite._engine.eviction import Rule, Turns
-from everlite._engine.memory import common_prefix
-from everlite._errors import Error, warn
-from everlite._text.template import Message
-from everlite._text.tokenizer import Tokenizer
+from everlite.common.arrays import common_prefix
+from everlite.common.errors import Error, warn
+from everlite.text.template import Message
+from everlite.text.tokenizer import Tokenizer
 
 _SYSTEM_ROLES = ("system", "developer")
 

@@ -4,12 +4,12 @@ import time
 
 from everlite._api.options import Settings
 from everlite._api.results import Chunk, FinishReason, Stats
-from everlite._drafting.planner import Drafting
 from everlite._engine.cache import Cache
 from everlite._engine.jobs import Job
-from everlite._native.litert import Array
-from everlite._text.sampling import Logprobs, Sampler, logprobs
-from everlite._text.stream import Detokenizer, StopStrings
+from everlite._speculative.planner import Drafting
+from everlite.common.arrays import Array
+from everlite.text.sampling import Logprobs, Sampler, logprobs
+from everlite.text.stream import Detokenizer, StopStrings
 
 
 class Generation(Job[Chunk]):

@@ -6,19 +6,19 @@ import warnings
 from collections.abc import Sequence
 from typing import overload
 
-from everlite import _checks
 from everlite._api.model import Model
 from everlite._engine.buffers import bytes_of
 from everlite._engine.eviction import Rule
 from everlite._engine.ring import Ring
-from everlite._errors import Error
-from everlite._foreign import importing, placeholders
-from everlite._native import machine, weight_cache
+from everlite._native import weight_cache
 from everlite._native.litert import CompiledModel
 from everlite._speech.model import SpeechModel
-from everlite._store.bundle import Bundle, PathLike, open_bundle
-from everlite._store.layout import Rotary
-from everlite._store.manifest import GRAPH, Contents, Manifest, SpeechManifest
+from everlite.common import checks, machine
+from everlite.common.errors import Error
+from everlite.foreign import importing, placeholders
+from everlite.format.bundle import Bundle, PathLike, open_bundle
+from everlite.format.layout import Rotary
+from everlite.format.manifest import GRAPH, Contents, Manifest, SpeechManifest
 
 _MAX_THREADS, _MAX_SESSIONS = 256, 256
 _OWN_BYTES = 100_000_000  # Python, LiteRT and the tokenizer
@@ -104,7 +104,7 @@ def load(
     A `.litertlm`, `.task` or `.tflite` file may take a `tokenizer`, as for `import_model`, and its `rotary` settings.
     Without those settings, each eviction reads the kept tokens again, and so drops half the context by default.
     """
-    threads = machine.default_threads() if threads is None else _checks.integer("threads", threads, 1, _MAX_THREADS)
+    threads = machine.default_threads() if threads is None else checks.integer("threads", threads, 1, _MAX_THREADS)
     is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)  # noqa: PTH113 (pathlib's can raise)
     if tokenizer is not None and not is_file:
         raise Error("a bundle has its own tokenizer; only a .litertlm, .task or .tflite file takes one")
@@ -124,7 +124,7 @@ def load(
             rule = dataclasses.replace(rule, drop=max(1, (rule.context - keep) // 2))
     elif rotary is not None:
         raise Error(f"{manifest.source} has its own rotary settings; only another exporter's model takes them")
-    memory = (machine.total_memory() or 8 << 30) // 8 if memory is None else _checks.integer("memory", memory, 1)
-    limits = _checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS), _checks.integer("queue", queue, 1)
+    memory = (machine.total_memory() or 8 << 30) // 8 if memory is None else checks.integer("memory", memory, 1)
+    limits = checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS), checks.integer("queue", queue, 1)
     loaded, compiled = _compile(Bundle(folder, manifest), rule, threads)
     return Model(loaded, compiled, rule, threads, memory, *limits)

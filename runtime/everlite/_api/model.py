@@ -14,25 +14,25 @@ from everlite._api.requests import Prompt, Request
 from everlite._api.results import Chunk, Result, Status
 from everlite._api.session import Session
 from everlite._api.stream import Stream, in_background
-from everlite._drafting.dflash import DFlash
-from everlite._drafting.ngram import Lookup
-from everlite._drafting.planner import Choice
-from everlite._drafting.smaller import SmallerModel
 from everlite._engine.cache import Cache
 from everlite._engine.eviction import Rule, Turns
 from everlite._engine.executor import Executor
 from everlite._engine.memory import Memory
 from everlite._engine.policy import Policy
 from everlite._engine.scheduler import Scheduler
-from everlite._errors import Error
-from everlite._foreign.executor import StaticExecutor
 from everlite._native.litert import CompiledModel
-from everlite._store.bundle import Bundle, PathLike
-from everlite._store.manifest import GRAPH, Manifest
-from everlite._text.constraint import Schemas
-from everlite._text.opening import open_tokenizer
-from everlite._text.stream import Detokenizer
-from everlite._text.template import Message
+from everlite._speculative.dflash import DFlash
+from everlite._speculative.ngram import Lookup
+from everlite._speculative.planner import Choice
+from everlite._speculative.smaller import SmallerModel
+from everlite.common.errors import Error
+from everlite.foreign.executor import StaticExecutor
+from everlite.format.bundle import Bundle, PathLike
+from everlite.format.manifest import GRAPH, Manifest
+from everlite.text.constraint import Schemas
+from everlite.text.opening import open_tokenizer
+from everlite.text.stream import Detokenizer
+from everlite.text.template import Message
 
 _ATTENTION_COST = 4  # a byte of cache takes about as long to read as this many bytes of weights
 

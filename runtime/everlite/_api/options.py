@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from everlite import _checks
-from everlite._drafting.planner import Choice
-from everlite._errors import Error
-from everlite._text.constraint import Constraint
-from everlite._text.sampling import RANGES, Sampling
+from everlite._speculative.planner import Choice
+from everlite.common import checks
+from everlite.common.errors import Error
+from everlite.text.constraint import Constraint
+from everlite.text.sampling import RANGES, Sampling
 
 if TYPE_CHECKING:
     from everlite._api.model import Model
@@ -60,14 +60,14 @@ def settings(model: "Model", max_tokens: int | None, options: Options) -> Settin
     given: dict[str, Any] = vars(manifest.sampling) | {k: v for k, v in options.items() if v is not None}
     if not isinstance(variables := given.get("template_variables", {}), Mapping):
         raise Error("template_variables must map names to values")
-    numbers: dict[str, Any] = {k: _checks.number(k, given[k], *span) for k, span in RANGES.items() if k in given}
+    numbers: dict[str, Any] = {k: checks.number(k, given[k], *span) for k, span in RANGES.items() if k in given}
     begin_suppress_tokens = manifest.begin_suppress_tokens or []
     if given.get("answer_prefix"):  # the answer has begun already
         begin_suppress_tokens = []
     sampling = Sampling(
-        top_k=_checks.integer("top_k", given["top_k"], 0),
+        top_k=checks.integer("top_k", given["top_k"], 0),
         logit_bias=_logit_bias(given.get("logit_bias", {}), manifest.vocabulary),
-        seed=_checks.integer("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64 if "seed" in given else None,
+        seed=checks.integer("seed", given["seed"], -(2**63), 2**64 - 1) % 2**64 if "seed" in given else None,
         suppress_tokens=manifest.suppress_tokens or [],
         begin_suppress_tokens=begin_suppress_tokens,
         **numbers,
@@ -80,24 +80,24 @@ def settings(model: "Model", max_tokens: int | None, options: Options) -> Settin
     static = None if given.get("ignore_stop_tokens") else manifest.static
     most = min(MAX_LOGPROBS, manifest.vocabulary)
     return Settings(
-        max_tokens=None if max_tokens is None else _checks.integer("max_tokens", max_tokens, 0),
+        max_tokens=None if max_tokens is None else checks.integer("max_tokens", max_tokens, 0),
         sampling=sampling,
         stop_strings=_stop_strings(given.get("stop", [])) + (static.stop_strings or [] if static else []),
         stop_tokens=frozenset(() if given.get("ignore_stop_tokens") else manifest.stop_tokens),
-        logprobs=_checks.integer("logprobs", given["logprobs"], 0, most) if "logprobs" in given else None,
+        logprobs=checks.integer("logprobs", given["logprobs"], 0, most) if "logprobs" in given else None,
         template_variables=variables,
         constraint=constraint,
         answer_prefix=given.get("answer_prefix", ""),
         draft=model._draft_choice(given.get("draft", "auto")),
-        priority=_checks.integer("priority", given.get("priority", 0), -MAX_PRIORITY, MAX_PRIORITY),
+        priority=checks.integer("priority", given.get("priority", 0), -MAX_PRIORITY, MAX_PRIORITY),
     )
 
 
 def _logit_bias(bias: object, vocabulary: int) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise Error("logit_bias must map token ids to numbers")
-    values = (v if v == -math.inf else _checks.number("a logit bias", v, -1e30, 1e30) for v in bias.values())
-    return dict(zip(_checks.token_ids(list(bias), vocabulary), values, strict=True))
+    values = (v if v == -math.inf else checks.number("a logit bias", v, -1e30, 1e30) for v in bias.values())
+    return dict(zip(checks.token_ids(list(bias), vocabulary), values, strict=True))
 
 
 def _stop_strings(stop: object) -> list[str]:

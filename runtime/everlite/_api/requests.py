@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from everlite import _checks
 from everlite._api import chat
 from everlite._api.generation import Generation
 from everlite._api.options import Settings
 from everlite._engine.cache import Cache
 from everlite._engine.eviction import Rule
-from everlite._engine.memory import common_prefix
-from everlite._errors import Error, warn
-from everlite._text.template import Message, checked_messages
+from everlite.common import checks
+from everlite.common.arrays import common_prefix
+from everlite.common.errors import Error, warn
+from everlite.text.template import Message, checked_messages
 
 if TYPE_CHECKING:
     from everlite._api.model import Model
@@ -45,7 +45,7 @@ class Request:
             if isinstance(prompt, str):
                 ids = tokenizer._require_in_model(tokenizer.encode(prompt, first)) if prompt else []
             else:
-                ids = _checks.token_ids(prompt, vocabulary)
+                ids = checks.token_ids(prompt, vocabulary)
             if not ids and first:
                 raise Error("the prompt is empty; give some text, token ids or chat messages")
             return cls(array("i", ids + prefix), settings)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from everlite._errors import Error
-from everlite._text.sampling import Logprobs
+from everlite.common.errors import Error
+from everlite.text.sampling import Logprobs
 
 FinishReason = Literal["stop", "length"]
 

@@ -13,15 +13,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 import safetensors.numpy
 
-from everlite import _checks
 from everlite._engine.cache import Cache, Progress
 from everlite._engine.eviction import Rule
-from everlite._errors import Error, NewerFormatError, file_errors, first_line
-from everlite._native.litert import Array
-from everlite._store import files, records
-from everlite._store.bundle import PathLike
-from everlite._store.manifest import GRAPH
-from everlite._text.template import Message, checked_messages
+from everlite.common import checks, files, records
+from everlite.common.arrays import Array
+from everlite.common.errors import Error, NewerFormatError, file_errors, first_line
+from everlite.format.bundle import PathLike
+from everlite.format.manifest import GRAPH
+from everlite.text.template import Message, checked_messages
 
 if TYPE_CHECKING:
     from everlite._api.model import Model
@@ -143,7 +142,7 @@ def read(model: "Model", cache: Cache, file: PathLike) -> list[Message]:
     try:
         header, arrays = _read(file)
         cache.set_rule(_rule(model, header, file))
-        cache.tokens = array("i", _checks.token_ids(arrays["tokens"], model._manifest.vocabulary))
+        cache.tokens = array("i", checks.token_ids(arrays["tokens"], model._manifest.vocabulary))
         snapshot = None
         if header.snapshot and header.bookmark is not None:
             _fill(snapshot := cache.fork(header.bookmark), header.snapshot, arrays, _SNAPSHOT)

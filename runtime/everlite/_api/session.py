@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from everlite import _checks
 from everlite._api import options, results, saved
 from everlite._api.options import Options
 from everlite._api.requests import Prompt, Request
@@ -15,9 +14,10 @@ from everlite._api.results import Chunk, Result
 from everlite._api.stream import Stream, in_background
 from everlite._engine.cache import Cache
 from everlite._engine.jobs import AnyJob, Reading
-from everlite._errors import Error
-from everlite._store.bundle import PathLike
-from everlite._text.template import Message
+from everlite.common import checks
+from everlite.common.errors import Error
+from everlite.format.bundle import PathLike
+from everlite.text.template import Message
 
 if TYPE_CHECKING:
     from everlite._api.model import Model
@@ -77,7 +77,7 @@ class Session:
 
     def _read(self, ids: Sequence[int], logits: bool) -> NDArray[np.float32]:
         vocabulary = self._model._manifest.vocabulary
-        ids = _checks.token_ids(ids, vocabulary)
+        ids = checks.token_ids(ids, vocabulary)
         try:
             out = np.empty((len(ids) if logits else 0, vocabulary), np.float32)
         except MemoryError:
@@ -147,7 +147,7 @@ class Session:
         tokens are read again when it is next used. A chat forgets its messages, so resend them whole.
         """
         with self._settled() as cache:
-            if _checks.integer("n", n, 0) > len(cache.tokens):
+            if checks.integer("n", n, 0) > len(cache.tokens):
                 raise Error(f"cannot rewind {n} tokens; the session has {len(cache.tokens)}")
             if n:
                 cache.truncate(len(cache.tokens) - n)

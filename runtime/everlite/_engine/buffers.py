@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from everlite._native.litert import Array, Tensors, zeros
-from everlite._store.layout import SMALLEST_SCALE, BankLayout
+from everlite._native.litert import Tensors, zeros
+from everlite.common.arrays import Array
+from everlite.format.layout import SMALLEST_SCALE, BankLayout
 
 
 def bytes_of(layouts: Sequence[BankLayout], slots: Sequence[int]) -> int:

@@ -12,9 +12,9 @@ import numpy as np
 from everlite._engine.buffers import Block, SetAside, bytes_of
 from everlite._engine.eviction import Rule
 from everlite._engine.ring import Ring
-from everlite._engine.rotary import Angles
-from everlite._native.litert import Array
-from everlite._store.layout import BankLayout
+from everlite.common.arrays import Array
+from everlite.format.layout import BankLayout
+from everlite.format.rotary import Angles
 
 
 @dataclass(frozen=True)

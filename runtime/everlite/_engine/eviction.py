@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from everlite import _checks
-from everlite._errors import ContextFullError, Error
+from everlite.common import checks
+from everlite.common.errors import ContextFullError, Error
 
 DEFAULT_CONTEXT = 2048
 
@@ -33,11 +33,11 @@ class Rule:
 
     @classmethod
     def checked(cls, limit: int, context: int | None, keep: int, drop: int | None, on_full: str) -> "Rule":
-        context = min(DEFAULT_CONTEXT, limit) if context is None else _checks.integer("context", context, 1)
+        context = min(DEFAULT_CONTEXT, limit) if context is None else checks.integer("context", context, 1)
         if context > limit:
             raise Error(f"context {context} is over this model's limit of {limit}; longer streams work by eviction")
-        keep = _checks.integer("keep", keep, 0)
-        drop = max(1, context // 16) if drop is None else _checks.integer("drop", drop, 1)
+        keep = checks.integer("keep", keep, 0)
+        drop = max(1, context // 16) if drop is None else checks.integer("drop", drop, 1)
         if keep + drop > context:
             raise Error(f"keep + drop ({keep} + {drop}) is over the context of {context}; lower them or raise it")
         if on_full not in ("evict", "error"):

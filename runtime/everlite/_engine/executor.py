@@ -10,11 +10,12 @@ import numpy as np
 from everlite._engine.buffers import Block
 from everlite._engine.cache import Cache, Step
 from everlite._engine.eviction import Rule
-from everlite._engine.ring import HIDDEN, Shape
-from everlite._engine.rotary import Angles
-from everlite._native.litert import Array, Call, CompiledModel, Tensors
-from everlite._store.layout import DRAFTER
-from everlite._store.manifest import Manifest
+from everlite._engine.ring import Shape
+from everlite._native.litert import Call, CompiledModel, Tensors
+from everlite.common.arrays import Array
+from everlite.format.layout import DRAFTER, MASK_VALUE
+from everlite.format.manifest import Manifest
+from everlite.format.rotary import Angles
 
 _KEPT_SHAPES = 6
 
@@ -122,7 +123,7 @@ class Executor:
                 if signature == "draft" and (drafter := self.manifest.drafter):
                     shape = Shape.chain(count, bool(ring.window) if drafter.causal is None else drafter.causal)
                 if count > 1:  # a lone row sees itself, which the mask's zero says already
-                    mask[:, -count:] = HIDDEN
+                    mask[:, -count:] = MASK_VALUE
                     ring.fill_own(mask[:, -count:][:, :used], shape)
         binding.call()
         return rows

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from everlite._engine.cache import Cache
-from everlite._native.litert import Array
+from everlite.common.arrays import Array
 
 if TYPE_CHECKING:
-    from everlite._drafting.planner import Drafting
+    from everlite._speculative.planner import Drafting
 
 T = TypeVar("T")
 

@@ -7,20 +7,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import numpy as np
-
 from everlite._engine.cache import Cache
 from everlite._engine.eviction import Rule
 from everlite._engine.jobs import AnyJob
-from everlite._store import files, home
+from everlite.common import files, home
+from everlite.common.arrays import common_prefix
 
 _MOST_SPARES = 8
-
-
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
-    length = min(len(a), len(b))
-    differences = np.flatnonzero(np.array(a[:length]) != np.array(b[:length]))
-    return int(differences[0]) if len(differences) else length
 
 
 class Memory:

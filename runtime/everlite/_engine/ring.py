@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from everlite._native.litert import Array
+from everlite.common.arrays import Array
+from everlite.format.layout import MASK_VALUE
 
-HIDDEN = -1e30  # added to a score; finite, so that no sum of masks is NaN
 _BUCKET, _FEWEST_SLOTS = 64, 16
 _SPARE_SLOTS = 32  # beyond a sliding window, so that a short rewind needs no replay
 
@@ -51,7 +51,7 @@ class Ring:
 
     def fill_mask(self, mask: Array, length: int, dropped: int, positions: Array) -> None:
         """mask: [rows, slots], for rows at `positions` after `length` tokens."""
-        mask[...] = HIDDEN
+        mask[...] = MASK_VALUE
         kept = min(self.keep, length)
         # Kept tokens count as standing just before the oldest survivor.
         for first, slot, count in [(dropped, 0, kept), *self.runs(self.oldest_needed(length, dropped), length)]:
@@ -66,7 +66,7 @@ class Ring:
         sees = shape.sees
         if self.window:
             sees = sees & (np.abs(np.subtract.outer(shape.depths, shape.depths)) < self.window)
-        mask[...] = np.where(sees, 0, HIDDEN)
+        mask[...] = np.where(sees, 0, MASK_VALUE)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from everlite._drafting.planner import Planner
 from everlite._engine.cache import Step
 from everlite._engine.executor import Executor, Outcome
 from everlite._engine.jobs import AnyJob
@@ -17,7 +16,8 @@ from everlite._engine.memory import Memory
 from everlite._engine.policy import Policy
 from everlite._engine.precedence import PRECEDENCE
 from everlite._engine.turn import Turn
-from everlite._errors import Error, QueueFullError
+from everlite._speculative.planner import Planner
+from everlite.common.errors import Error, QueueFullError
 
 # A job pauses when its owner is this many chunks behind. The gap to resuming keeps the batch from changing each step.
 _PAUSE_AT, _RESUME_AT = 64, 8

@@ -19,14 +19,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-from everlite._errors import Error, file_errors
-
-Array = NDArray[Any]
+from everlite.common.arrays import Array
+from everlite.common.errors import Error, file_errors
 
 log = logging.getLogger("everlite.litert")
 

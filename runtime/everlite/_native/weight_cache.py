@@ -13,8 +13,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from everlite._native import litert, machine
-from everlite._store import files
+from everlite._native import litert
+from everlite.common import files, machine
 
 _SLACK = 1.25  # packed weights are a little larger than stored ones
 _STALE_SECONDS = 7 * 24 * 3600

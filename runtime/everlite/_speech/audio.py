@@ -13,13 +13,13 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from everlite import _checks
-from everlite._errors import Error, extra, file_errors
-from everlite._native.litert import Array
 from everlite._speech.containers import Part
 from everlite._speech.decoding import Decoder
-from everlite._store.bundle import PathLike
-from everlite._store.manifest import RATE
+from everlite.common import checks
+from everlite.common.arrays import Array
+from everlite.common.errors import Error, extra, file_errors
+from everlite.format.bundle import PathLike
+from everlite.format.manifest import RATE
 
 _LOUDEST = 64  # far over full scale, and far under the integers that a caller may have forgotten to scale
 _LOWEST_RATE = 1000
@@ -48,7 +48,7 @@ def checked_samples(samples: object) -> Array:
 
 class Resampler:
     def __init__(self, rate: int) -> None:
-        rate = _checks.integer("the audio's rate", rate, _LOWEST_RATE, _HIGHEST_RATE)
+        rate = checks.integer("the audio's rate", rate, _LOWEST_RATE, _HIGHEST_RATE)
         self._stream = None if rate == RATE else extra("soxr", "speech").ResampleStream(rate, RATE, 1)
 
     def __call__(self, samples: Array, last: bool = False) -> Array:

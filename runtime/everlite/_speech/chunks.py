@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from everlite._native.litert import Array
 from everlite._speech.mel import FLOOR, LogMel
-from everlite._store.manifest import MEL_CONTEXT, SUBSAMPLING
+from everlite.common.arrays import Array
+from everlite.format.manifest import MEL_CONTEXT, SUBSAMPLING
 
 _PAD, _DROP = 9, 2  # NeMo's pad-and-drop layout: mel frames put before the audio, and encoder frames then dropped
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from everlite._errors import extra
+from everlite.common.errors import extra
 
 # These name other files or addresses. With no protocol allowed FFmpeg could open none, so this is a second guard.
 _PLAYLISTS = {"concat", "dash", "hls", "image2", "imf", "lavfi", "rtp", "rtsp", "sap", "sdp", "vobsub"}

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from everlite._errors import Error, extra, first_line
 from everlite._speech import containers
 from everlite._speech.containers import Part
+from everlite.common.errors import Error, extra, first_line
 
 _SLACK_SECONDS = 0.25  # codecs add and trim this much, and less holds hardly a word
 _SLACK_SHARE = 0.002  # of a declared length, for the drift of a recorder's clock

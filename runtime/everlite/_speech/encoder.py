@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Sequence
 
-from everlite._native.litert import Array, CompiledModel, Tensors
+from everlite._native.litert import CompiledModel, Tensors
 from everlite._speech.chunks import Chunk
 from everlite._speech.voice import Voice
-from everlite._store.manifest import MEL_CONTEXT, SUBSAMPLING, SpeechManifest
+from everlite.common.arrays import Array
+from everlite.format.manifest import MEL_CONTEXT, SUBSAMPLING, SpeechManifest
 
 MOST_ROWS = 8
 

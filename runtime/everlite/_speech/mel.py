@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from everlite._native.litert import Array
-from everlite._store.manifest import HOP, MelSettings
+from everlite.common.arrays import Array
+from everlite.format.manifest import HOP, MelSettings
 
 FLOOR = 2.0**-24
 _KNEE_HERTZ, _KNEE_MELS, _MELS_PER_E = 1000, 15, 27 / np.log(6.4)  # Slaney's scale: linear, then logarithmic

@@ -7,18 +7,18 @@ from typing import Any, BinaryIO, NoReturn, Self
 
 from numpy.typing import ArrayLike
 
-from everlite import _checks
 from everlite._api.results import Status
 from everlite._engine.precedence import PRECEDENCE
-from everlite._errors import Error
 from everlite._speech.audio import checked_samples, open_audio
 from everlite._speech.encoder import MOST_ROWS
 from everlite._speech.scheduler import SpeechScheduler
 from everlite._speech.stream import Speakers, SpeechStream
 from everlite._speech.transcript import Transcript
-from everlite._store.bundle import Bundle, PathLike
-from everlite._store.manifest import RATE, SpeechManifest
-from everlite._text.opening import open_tokenizer
+from everlite.common import checks
+from everlite.common.errors import Error
+from everlite.format.bundle import Bundle, PathLike
+from everlite.format.manifest import RATE, SpeechManifest
+from everlite.text.opening import open_tokenizer
 
 
 class SpeechModel:
@@ -27,7 +27,7 @@ class SpeechModel:
     def __init__(self, bundle: Bundle[SpeechManifest], lookahead: int | None, threads: int) -> None:
         self._manifest = manifest = bundle.manifest
         self.path, self.threads, self.languages = bundle.folder, threads, sorted(manifest.languages)
-        self.lookahead = manifest.default_lookahead if lookahead is None else _checks.integer("lookahead", lookahead, 0)
+        self.lookahead = manifest.default_lookahead if lookahead is None else checks.integer("lookahead", lookahead, 0)
         if self.lookahead not in manifest.lookaheads:
             trained = ", ".join(map(str, manifest.lookaheads))
             raise Error(f"this model was not trained for look-ahead {lookahead}; choose from {trained}")
@@ -104,7 +104,7 @@ class SpeechModel:
 
     def prepare(self, streams: int = 1) -> None:
         """Readies the graphs and the buffers for that many live streams or speakers, so no first chunk waits."""
-        idle = [self.stream() for _ in range(_checks.integer("streams", streams, 1, MOST_ROWS))]
+        idle = [self.stream() for _ in range(checks.integer("streams", streams, 1, MOST_ROWS))]
         self.push(dict.fromkeys(idle, [0.0] * (RATE * (self.lookahead + 1) * 80 // 1000)))
 
     def release(self) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from everlite._engine.scheduler import Counters, reported
 from everlite._engine.turn import Turn
-from everlite._errors import Error
 from everlite._native import litert, weight_cache
 from everlite._speech.encoder import MOST_ROWS, Encoder
 from everlite._speech.transducer import Transducer
 from everlite._speech.voice import Voice
-from everlite._store.bundle import Bundle
-from everlite._store.manifest import GRAPH, SpeechManifest
+from everlite.common.errors import Error
+from everlite.format.bundle import Bundle
+from everlite.format.manifest import GRAPH, SpeechManifest
 
 
 @dataclass(frozen=True)

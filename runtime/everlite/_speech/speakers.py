@@ -7,11 +7,11 @@ from pathlib import PurePath
 
 import numpy as np
 
-from everlite._errors import Error
-from everlite._native.litert import Array
-from everlite._store.bundle import PathLike
-from everlite._store.manifest import FRAME_SECONDS
-from everlite._store.text_files import read_text
+from everlite.common.arrays import Array
+from everlite.common.errors import Error
+from everlite.common.text_files import read_text
+from everlite.format.bundle import PathLike
+from everlite.format.manifest import FRAME_SECONDS
 
 MAX_SPEAKERS, MAX_SECONDS = 32, 360_000
 _OTHER_ROWS = {"SPKR-INFO", "SEGMENT", "NOSCORE", "NO_RT_METADATA", "LEXEME", "NON-LEX", "NON-SPEECH", "FILLER"}

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from everlite._errors import Error
-from everlite._native.litert import Array
 from everlite._speech import speakers as activities
 from everlite._speech.audio import Resampler, checked_samples
 from everlite._speech.chunks import Chunk, Chunker
 from everlite._speech.mel import LogMel
 from everlite._speech.transcript import Transcript, Writer, transcript
 from everlite._speech.voice import Voice
-from everlite._store.bundle import PathLike
-from everlite._store.manifest import FRAME_SECONDS, HOP, RATE
+from everlite.common.arrays import Array
+from everlite.common.errors import Error
+from everlite.format.bundle import PathLike
+from everlite.format.manifest import FRAME_SECONDS, HOP, RATE
 
 if TYPE_CHECKING:
     from everlite._speech.model import SpeechModel

@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from everlite._store.manifest import FRAME_SECONDS
-from everlite._text.stream import Detokenizer
-from everlite._text.tokenizer import Tokenizer
+from everlite.format.manifest import FRAME_SECONDS
+from everlite.text.stream import Detokenizer
+from everlite.text.tokenizer import Tokenizer
 
 _TAG = re.compile(r"\s*<([a-z]{2,3}-[A-Za-z]{2,4})>")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese: a token is a word

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from everlite._errors import Error
-from everlite._native.litert import Array, CompiledModel, Tensors
-from everlite._store.manifest import JOINT_ROWS, SpeechManifest
+from everlite._native.litert import CompiledModel, Tensors
+from everlite.common.arrays import Array
+from everlite.common.errors import Error
+from everlite.format.manifest import JOINT_ROWS, SpeechManifest
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections import deque
 
 import numpy as np
 
-from everlite._engine.ring import HIDDEN
-from everlite._native.litert import Array
 from everlite._speech.chunks import Chunk
 from everlite._speech.transducer import Prediction
-from everlite._store.manifest import SpeechManifest
+from everlite.common.arrays import Array
+from everlite.format.layout import MASK_VALUE
+from everlite.format.manifest import SpeechManifest
 
 
 class Voice:
@@ -32,7 +32,9 @@ class Voice:
         rows[:, :, : left - oldest], rows[:, :, left - oldest :] = self._rows[:, :, oldest:], self._rows[:, :, :oldest]
         keys = np.arange(-left, len(mask))
         back = np.arange(len(mask))[:, None] // chunk - keys // chunk
-        mask[...] = np.where((back >= 0) & (back <= left // chunk) & (keys >= -self.seen) & (keys < frames), 0, HIDDEN)
+        mask[...] = np.where(
+            (back >= 0) & (back <= left // chunk) & (keys >= -self.seen) & (keys < frames), 0, MASK_VALUE
+        )
 
     def commit(self, rows: Array, gated: Array) -> None:
         """rows: [frames, keys then values, heads, head size]. gated: [frames, layers, width]."""

@@ -1,0 +1,81 @@
+"""Drafts with DFlash: one pass over a block of masks gives logits for each of the next few tokens."""
+
+import heapq
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from everlite._engine.cache import Step
+from everlite._engine.executor import Executor
+from everlite._speculative.guesses import Guesses, likeliest
+from everlite.common.arrays import Array
+from everlite.common.errors import Error
+from everlite.format.layout import Drafter
+from everlite.format.manifest import DRAFT_TOKENS, PREDECESSORS, SUCCESSORS
+
+_BRANCHES, _MOST_NODES, _FAINTEST = 3, 15, 0.04
+
+
+def _table(path: Path, shape: tuple[int, ...], kind: str) -> Array:
+    """Mapped, since a step reads only a few rows."""
+    try:
+        table: Array = np.load(path, mmap_mode="r")
+        if table.shape == shape and table.dtype.kind == kind:
+            return np.asarray(table)
+    except (OSError, ValueError, EOFError):
+        pass
+    raise Error(f"{path} does not fit its manifest; export the model again")
+
+
+def _tree(ids: list[list[int]], chances: list[list[float]]) -> Guesses:
+    """The likeliest paths through independent choices at each depth, best first (DDTree)."""
+    guesses: Guesses = {}
+    frontier: list[tuple[float, tuple[int, ...], float]] = [(-1.0, (), 1.0)]
+    while frontier and len(guesses) < _MOST_NODES:
+        score, path, last = heapq.heappop(frontier)
+        if path:
+            guesses[path] = last
+        if len(path) < len(ids):
+            for rank, (token, chance) in enumerate(zip(ids[len(path)], chances[len(path)], strict=True)):
+                if not rank or -score * chance > _FAINTEST:
+                    heapq.heappush(frontier, (score * chance, (*path, token), chance))
+    return guesses
+
+
+class DFlash:
+    free = False
+
+    def __init__(self, executor: Executor, drafter: Drafter, folder: Path) -> None:
+        self._executor, self._top_k = executor, drafter.selector_top_k
+        vocabulary, rank = executor.manifest.vocabulary, drafter.selector_rank
+        self._ids = np.arange(vocabulary)
+        if drafter.vocabulary < vocabulary:
+            self._ids = _table(folder / DRAFT_TOKENS, (drafter.vocabulary,), "i").clip(0, vocabulary - 1)
+        self._codebooks = [_table(folder / n, (vocabulary, rank), "f") for n in (PREDECESSORS, SUCCESSORS) if rank]
+
+    def guess(self, steps: Sequence[Step], depths: Sequence[int]) -> list[Guesses]:
+        results: list[Guesses] = []
+        for step, depth, outputs in zip(steps, depths, self._executor.draft(steps), strict=True):
+            logits = outputs["logits"][1 : depth + 1]  # a row predicts its own position, and row 0 is known
+            if not depth or not np.isfinite(logits.sum()):
+                results.append({})
+            elif self._codebooks:
+                results.append(self._selected(step.tokens[0], logits, outputs["queries"][1:]))
+            else:
+                best, chances = likeliest(logits, _BRANCHES)
+                results.append(_tree(self._ids[best].tolist(), chances.tolist()))
+        return results
+
+    def _selected(self, previous: int, logits: Array, queries: Array) -> Guesses:
+        """DFlash 2 scores each row's best candidates again, knowing the token chosen before them."""
+        (predecessors, successors), guesses = self._codebooks, Guesses()
+        path: tuple[int, ...] = ()
+        for row, candidates, query in zip(logits, likeliest(logits, self._top_k)[0], queries, strict=False):
+            ids = self._ids[candidates]
+            scores = row[candidates] + successors[ids].astype(np.float32) @ (predecessors[previous] * query)
+            best, chance = likeliest(scores[None], 1)
+            previous = int(ids[best.item()])
+            path += (previous,)
+            guesses[path] = chance.item()
+        return guesses

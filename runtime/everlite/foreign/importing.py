@@ -1,0 +1,108 @@
+"""Makes a bundle of another exporter's file, so that it is checked, cached and listed like any other."""
+
+import dataclasses
+import json
+import warnings
+from pathlib import Path
+
+from everlite.common import home, records
+from everlite.common.errors import Error, file_errors
+from everlite.foreign import containers, signatures, text
+from everlite.foreign.metadata import read_declared, read_token_axes
+from everlite.format import destination, manifest
+from everlite.format.bundle import PathLike, is_whole, open_bundle
+from everlite.format.layout import CacheLayout, Layer, Rotary
+from everlite.format.manifest import EMBEDDER, GRAPH, PIECES, TEMPLATE, TOKENIZER
+
+IMPORTED = "imported"  # the model_type
+# In a manifest's options. An import that has none was made by a release that ignored metadata which it could not read.
+_VERSION_KEY = "importer"
+_VERSION = "2"
+
+
+def _rotary(metadata: containers.Metadata) -> list[Rotary | None] | None:
+    try:
+        recorded = json.loads(metadata.system.get(containers.ROTARY_KEY, "null"))
+        return None if recorded is None else records.build(CacheLayout, recorded, "cache").by_layer
+    except (ValueError, RecursionError):
+        raise Error("its rotary settings are damaged") from None
+
+
+def per_layer(rotary: object, layers: int) -> list[Rotary | None] | None:
+    settings = [rotary] * layers if isinstance(rotary, Rotary) else rotary
+    if settings is None:
+        return None
+    if not isinstance(settings, list | tuple) or not all(isinstance(item, Rotary | None) for item in settings):
+        raise Error("rotary must be an everlite.Rotary, or a list with one or None for each layer")
+    return list(settings)
+
+
+def write_bundle(
+    file: Path, tokenizer: Path | None, folder: Path, about: dict[str, str], rotary: list[Rotary | None] | None = None
+) -> None:
+    """`about` has the manifest's source and model_type, and its options. Errors speak of the file as "it"."""
+    metadata = containers.unpack(file, folder)
+    axes = read_token_axes(metadata)
+    try:
+        graph = signatures.inspect(folder / GRAPH, folder / EMBEDDER if (folder / EMBEDDER).exists() else None, axes)
+        vocabulary, settings = graph.logits.size, None
+        if tokenizer or not any((folder / name).exists() for name in (TOKENIZER, PIECES)):
+            settings = text.from_files(tokenizer or file.parent, folder, vocabulary)
+        if not settings or ((metadata.llm or metadata.parameters) and not settings.stop_tokens):
+            settings = text.from_metadata(read_declared(metadata), folder, vocabulary)
+        keys = graph.keys[0]
+        heads, head_size = (size for axis, size in enumerate(keys.shape) if axis not in (0, graph.key_axis))
+        changes = {"start_token": settings.start_token, "stop_strings": settings.stop_strings}
+        manifest.Manifest(
+            source=about["source"],
+            revision=None,
+            model_type=about["model_type"],
+            options={"weights": about.get("weights", IMPORTED), _VERSION_KEY: _VERSION},
+            files=manifest.listed(folder),
+            width=1,
+            vocabulary=vocabulary,
+            max_context=keys.shape[graph.key_axis],
+            signatures={},
+            cache=CacheLayout("float32", heads, head_size, [Layer(None, None)] * len(graph.keys), []),
+            stop_tokens=settings.stop_tokens,
+            special_tokens=settings.special_tokens,
+            sampling=settings.sampling,
+            suppress_tokens=settings.suppress_tokens or None,
+            static=dataclasses.replace(graph, rotary=rotary or _rotary(metadata), **changes),  # type: ignore[arg-type]
+        ).write(folder)
+    except ValueError as error:
+        raise Error(f"its shapes are out of range ({error})") from None
+
+
+def warn_of_lost_metadata(contents: manifest.Manifest) -> None:
+    """The bundle does not say where its file was, so it cannot be imported again from here."""
+    if contents.model_type != IMPORTED or _VERSION_KEY in contents.options:
+        return
+    suffix = Path(contents.source).suffix.lower()
+    if suffix == ".task" or (suffix != ".tflite" and TEMPLATE not in contents.files):
+        warnings.warn(
+            f"{contents.source} was imported by an older everlite, which may have lost its chat template and stop"
+            " tokens; run the file itself, which imports it again",
+            stacklevel=3,
+        )
+
+
+def import_model(file: PathLike, tokenizer: PathLike | None = None) -> Path:
+    """Unpacks a `.litertlm`, `.task` or `.tflite` text model into EVERLITE_HOME, once, and returns the bundle's folder.
+
+    tokenizer: a `tokenizer.json`, a SentencePiece model, or a folder with one. A `.tflite` looks in its own folder.
+    """
+    path, place = Path(file), None if tokenizer is None else Path(tokenizer)
+    with file_errors(f"import {file}"):
+        beside = [path.with_name(name) for name in (TOKENIZER, PIECES)] if path.suffix == ".tflite" else []
+        inputs = [path, *([place] if place else filter(Path.exists, beside))]
+        folder = home.model_folder(f"local/{destination.short_name(path.name, inputs)}:imported")
+        assert folder
+        if not is_whole(folder) or _VERSION_KEY not in manifest.read(folder).options:
+            with destination.publishing(folder, ours=True) as new:
+                try:
+                    write_bundle(path, place, new, {"source": path.name, "model_type": IMPORTED})
+                except Error as error:
+                    raise Error(f"cannot run {file}: {error}") from None
+            open_bundle(folder).note_checked()
+    return folder

@@ -1,0 +1,70 @@
+"""A prime size in a graph is a placeholder. LiteRT replaces it, and each multiple of it, as it compiles the graph."""
+
+import dataclasses
+import math
+
+from everlite._native import litert, weight_cache
+from everlite.common.errors import Error
+from everlite.format.bundle import Bundle
+from everlite.format.manifest import GRAPH, Manifest
+from everlite.format.static import Port, StaticGraph, StaticSignature
+
+_SMALLEST = 11
+_SHORTEST_CACHE = 256  # a shorter one saves nothing, and a small prime may divide a weight's size by chance
+_CHUNK = 128  # rows. A chunk is padded whole and must fit the room left, so a long one is seldom of use
+
+
+def is_placeholder(size: int) -> bool:
+    return size >= _SMALLEST and all(size % divisor for divisor in range(2, math.isqrt(size) + 1))
+
+
+def choose_sizes(graph: StaticGraph, context: int) -> dict[int, int]:
+    """Placeholder -> size, for a cache that holds `context` tokens and any one chunk. Empty if there is no gain."""
+    if not is_placeholder(graph.length):
+        return {}
+    length = max(context, _SHORTEST_CACHE, *(rows for rows in graph.prefills if not is_placeholder(rows)))
+    # They are replaced in this order. The length comes last, since it may be a multiple of a chunk's placeholder.
+    sizes = {rows: _CHUNK for rows in graph.prefills if rows > _SHORTEST_CACHE and is_placeholder(rows)}
+    sizes[graph.length] = length
+    if length >= graph.length or any(graph.logits.size % placeholder == 0 for placeholder in sizes):
+        return {}
+    return sizes
+
+
+def resized(graph: StaticGraph, sizes: dict[int, int]) -> StaticGraph:
+    """The graph as LiteRT has it once `sizes` are replaced."""
+
+    def port(old: Port) -> Port:
+        shape = old.shape
+        for placeholder, size in sizes.items():
+            shape = [n if n % placeholder else n // placeholder * size for n in shape]
+        return dataclasses.replace(old, shape=shape)
+
+    def signature(old: StaticSignature) -> StaticSignature:
+        inputs = {role: port(each) for role, each in old.inputs.items()}
+        return StaticSignature(inputs, [port(each) for each in old.outputs])
+
+    return dataclasses.replace(
+        graph,
+        signatures={name: signature(each) for name, each in graph.signatures.items()},
+        keys=[port(each) for each in graph.keys],
+        values=[port(each) for each in graph.values],
+    )
+
+
+def compile_resized(bundle: Bundle[Manifest], threads: int, sizes: dict[int, int]) -> litert.CompiledModel | None:
+    """`bundle` describes the resized graph. None if that does not run: its length was a prime by chance."""
+    graph = bundle.manifest.static
+    assert graph
+
+    def run_one_step(model: litert.CompiledModel) -> None:
+        decode = graph.signatures["decode"]
+        ports = [*decode.inputs.values(), *decode.outputs, *graph.keys, *graph.values]
+        tensors = [litert.Tensors.zeros([port.name], port.shape, port.dtype) for port in ports]
+        with litert.stderr_to_log():
+            model.bind("decode", tensors)()
+
+    try:
+        return weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads, run_one_step, sizes)
+    except Error:
+        return None

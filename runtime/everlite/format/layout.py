@@ -1,0 +1,112 @@
+"""The part of a manifest that describes steps and caches: their shapes, rotations and windows."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from everlite.common import checks
+from everlite.common.records import require
+
+DRAFTER = "draft_"  # begins the names of a drafter's inputs and outputs
+MAX_BLOCK = 64
+MASK_VALUE = -1e30  # added to the score of a hidden token; finite, so that no sum of masks is NaN
+_MOST_ROTARY = 1e3  # frequencies and factors in use are near 1 or below it; huge ones would turn keys into NaN
+SMALLEST_SCALE = 1e-30  # added to the largest magnitude of a row of an int8 cache, which is its scale
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Channels i and i + len(frequencies) of a head turn together, by position * frequencies[i] radians."""
+
+    frequencies: list[float]
+    factor: float = 1.0  # multiplies cosine and sine (YaRN, LongRoPE)
+    long_after: int | None = None  # a context above this uses `long_frequencies` throughout
+    long_frequencies: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        long = self.frequencies if self.long_after is None else self.long_frequencies or []
+        require(0 < len(self.frequencies) == len(long), "the rotary frequencies are incomplete")
+        sane = all(abs(frequency) <= _MOST_ROTARY for frequency in (*self.frequencies, *long))
+        require(sane and 0 < self.factor <= _MOST_ROTARY, "a rotary frequency or factor is out of range")
+
+    @classmethod
+    def from_base(cls, base: float, channels: int) -> "Rotary":
+        """Plain RoPE: `base` is a config's rope_theta, and `channels` the head size, or the part of it that turns."""
+        base, channels = checks.number("base", base, 1, 1e30), checks.integer("channels", channels, 2, 4096)
+        return cls([base ** (-2 * index / channels) for index in range(channels // 2)])
+
+
+@dataclass(frozen=True)
+class Layer:
+    rotary: int | None  # index into the layout's rotaries
+    window: int | None  # a sliding layer sees this many tokens, the current one included
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    dtype: Literal["float32", "int8"]
+    heads: int
+    head_size: int
+    layers: list[Layer]
+    rotaries: list[Rotary]
+
+    def __post_init__(self) -> None:
+        require(0 < self.heads <= 1024 and 0 < self.head_size <= 4096 and bool(self.layers), "the cache has no shape")
+        require(all(2 * len(r.frequencies) <= self.head_size for r in self.rotaries), "too many rotary frequencies")
+        for layer in self.layers:
+            require(layer.rotary is None or 0 <= layer.rotary < len(self.rotaries), "a layer's rotary is missing")
+            require(layer.window is None or layer.window > 0, "a layer's window is empty")
+
+    @property
+    def slot_bytes(self) -> int:
+        """One token's key and value in one layer."""
+        return 2 * self.heads * (self.head_size + 4 if self.dtype == "int8" else 4 * self.head_size)
+
+    @property
+    def by_layer(self) -> list[Rotary | None]:
+        return [None if layer.rotary is None else self.rotaries[layer.rotary] for layer in self.layers]
+
+    @property
+    def banks(self) -> dict[int | None, list[int]]:
+        """Window -> the layers that have it. They share one mask and one number of slots."""
+        windows = dict.fromkeys(layer.window for layer in self.layers)
+        return {w: [i for i, layer in enumerate(self.layers) if layer.window == w] for w in windows}
+
+
+@dataclass(frozen=True)
+class BankLayout:
+    """The layers of one cache that have the same window."""
+
+    cache: CacheLayout
+    prefix: str  # of its tensors' names
+    index: int
+    window: int | None
+    layers: list[int]
+
+    @property
+    def slot_bytes(self) -> int:
+        return len(self.layers) * self.cache.slot_bytes
+
+
+@dataclass(frozen=True)
+class Drafter:
+    """A DFlash drafter. Every step of the model also returns the new rows of the drafter's cache."""
+
+    cache: CacheLayout
+    block: int  # rows: the newest token, then masks
+    mask_token: int
+    vocabulary: int  # if it is not the model's, DRAFT_TOKENS has the id of each logit
+    causal: bool | None  # inside the block; None is for sliding layers only
+    selector_rank: int = 0  # 0 is no selector
+    selector_top_k: int = 0
+
+    def __post_init__(self) -> None:
+        require(2 <= self.block <= MAX_BLOCK and 0 <= self.selector_rank <= 4096, "the drafter has no shape")
+        require(bool(self.selector_rank) <= self.selector_top_k <= self.vocabulary, "the selector has no shape")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The shape of a step. None marks the axis that is chosen at run time."""
+
+    sessions: int | None
+    rows: int | None  # of each session

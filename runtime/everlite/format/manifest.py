@@ -1,0 +1,196 @@
+"""The contents of a bundle's `manifest.json`. docs/bundles.md describes each field."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from everlite.common import files, records
+from everlite.common.errors import Error, NewerFormatError
+from everlite.common.records import require
+from everlite.format.layout import DRAFTER, BankLayout, CacheLayout, Drafter, Signature
+from everlite.format.static import StaticGraph
+
+FORMAT_VERSION = 1
+MANIFEST, GRAPH, TOKENIZER, TEMPLATE = "manifest.json", "model.tflite", "tokenizer.json", "chat_template.jinja"
+EMBEDDER, PIECES = "embedder.tflite", "tokenizer.model"
+DRAFT_TOKENS, PREDECESSORS, SUCCESSORS = "draft_tokens.npy", "predecessors.npy", "successors.npy"
+RATE, HOP, SUBSAMPLING = 16_000, 160, 8  # samples in a second, and in a mel frame; mel frames in an encoder frame
+FRAME_SECONDS = HOP * SUBSAMPLING / RATE
+MEL_CONTEXT, JOINT_ROWS = 7, 4
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    sha256: str
+
+    def __post_init__(self) -> None:
+        require(len(self.sha256) == 64 and not self.sha256.strip("0123456789abcdef"), "a hash is malformed")
+
+
+def listed(folder: Path) -> dict[str, File]:
+    return {path.name: File(path.stat().st_size, files.sha256(path)) for path in sorted(folder.iterdir())}
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True)
+class Affixes:
+    prefix: str
+    suffix: str
+
+
+@dataclass(frozen=True)
+class TurnFormat:
+    """A chat is `start`, a system turn or else `default_system`, the other turns, and `answer`."""
+
+    start: str
+    default_system: str
+    system: Affixes | None
+    user: Affixes
+    assistant: Affixes
+    answer: str
+    trim: bool  # whether a message loses the white space around it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What every kind of manifest has."""
+
+    format_version: int = FORMAT_VERSION
+    source: str
+    revision: str | None
+    model_type: str
+    options: dict[str, str]
+    files: dict[str, File]
+
+    def __post_init__(self) -> None:
+        require(
+            GRAPH in self.files and bool({TOKENIZER, PIECES} & self.files.keys()),
+            f"it must list {GRAPH} and {TOKENIZER}",
+        )
+        for name in self.files:
+            require(name[:1].isalnum() and not set(name) & set("/\\:\0"), f"{name!r} points outside the bundle")
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n", newline="\n")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(Contents):
+    kind: Literal["text"] = "text"
+    width: int
+    vocabulary: int
+    max_context: int
+    signatures: dict[str, Signature]
+    cache: CacheLayout
+    stop_tokens: list[int]
+    special_tokens: dict[str, str]
+    sampling: SamplingDefaults
+    suppress_tokens: list[int] | None = None  # never chosen
+    begin_suppress_tokens: list[int] | None = None  # never chosen as an answer's first token
+    turns: TurnFormat | None = None
+    captures: list[int] | None = None  # the layers whose outputs each step returns
+    drafter: Drafter | None = None
+    static: StaticGraph | None = None  # in place of `signatures`, for another exporter's graph
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 < self.width <= 1 << 16 and 0 < self.vocabulary <= 1 << 22, "the model has no shape")
+        require(self.max_context > 0, "max_context must be positive")
+        require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
+        suppressed = [*(self.suppress_tokens or []), *(self.begin_suppress_tokens or [])]
+        require(all(0 <= token < self.vocabulary for token in suppressed), "a suppressed token is out of range")
+        require(len(self.captures or []) <= len(self.cache.layers), "there are more captures than layers")
+        if self.static:
+            require([bank.window for bank in self.banks] == [None], "a static graph has neither windows nor a drafter")
+            require(self.static.logits.size == self.vocabulary, "the vocabulary is not that of the graph's logits")
+        if d := self.drafter:
+            require(0 <= d.mask_token < self.vocabulary >= d.vocabulary > 0, "the drafter's vocabulary is wrong")
+            needed = [DRAFT_TOKENS] * (d.vocabulary < self.vocabulary)
+            needed += [PREDECESSORS, SUCCESSORS] if d.selector_rank else []
+            require(self.files.keys() >= set(needed), "it must list the drafter's tables")
+
+    @property
+    def caches(self) -> dict[str, CacheLayout]:
+        """By the prefix of their tensors' names."""
+        return {"": self.cache} | ({DRAFTER: self.drafter.cache} if self.drafter else {})
+
+    @property
+    def banks(self) -> list[BankLayout]:
+        return [
+            BankLayout(cache, prefix, index, window, layers)
+            for prefix, cache in self.caches.items()
+            for index, (window, layers) in enumerate(cache.banks.items())
+        ]
+
+
+@dataclass(frozen=True)
+class MelSettings:
+    bins: int
+    window: int  # samples
+    fft: int
+    preemphasis: float
+
+    def __post_init__(self) -> None:
+        require(0 < self.bins <= 512 and HOP <= self.window <= self.fft <= 4096, "the mel settings are out of range")
+        require(0 <= self.preemphasis <= 1, "the pre-emphasis is out of range")
+        require(not self.window % 2 and not self.fft % 2, "the mel window and the FFT must be of even length")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeechManifest(Contents):
+    kind: Literal["speech"] = "speech"
+    mel: MelSettings
+    layers: int
+    width: int
+    heads: int
+    kernel: int
+    left_context: int  # frames
+    lookaheads: list[int]
+    default_lookahead: int
+    wide: int  # frames in a step over a whole file
+    prompts: int  # 0 if the model takes none
+    default_prompt: int
+    languages: dict[str, int]  # -> prompt
+    decoder_width: int
+    decoder_layers: int
+    vocabulary: int
+    blank: int
+    max_symbols: int  # tokens on one frame
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes = self.layers, self.heads, self.kernel - 1, self.left_context, self.wide, self.decoder_layers
+        require(all(0 < size <= 1024 for size in (*sizes, self.max_symbols)), "the model has no shape")
+        require(all(0 < size <= 1 << 14 for size in (self.width, self.decoder_width)), "the model has no width")
+        require(0 <= self.blank < self.vocabulary <= 1 << 22, "the blank is out of range")
+        require(all(0 <= ahead < self.wide for ahead in self.lookaheads), "a look-ahead is out of range")
+        prompts = self.default_prompt, *self.languages.values()
+        require(all(0 <= prompt < (self.prompts or 1) <= 1 << 14 for prompt in prompts), "a prompt is out of range")
+
+
+def read(folder: Path) -> Manifest | SpeechManifest:
+    path = folder / MANIFEST
+    data = records.read_json(path)
+    version = data.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{folder} has format {version}, and this everlite reads up to {FORMAT_VERSION}; upgrade everlite"
+        )
+    try:
+        require(version == FORMAT_VERSION, "it has no known format_version")
+        if data.get("kind") == "speech":
+            return records.build(SpeechManifest, data, "manifest")
+        return records.build(Manifest, data, "manifest")
+    except ValueError as error:
+        raise Error(f"{path} is damaged ({error}); export the model again") from None

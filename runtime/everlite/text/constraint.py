@@ -1,0 +1,98 @@
+"""Holds an answer to a JSON schema, with llguidance."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from everlite.common import checks
+from everlite.common.arrays import Array
+from everlite.common.errors import Error, extra, first_line
+from everlite.text import added_tokens
+
+MAX_SCHEMA_DEPTH, MAX_SCHEMA_BYTES = 32, 1 << 17
+# One fixed layout: given free white space, a small model pads for ever.
+_LAYOUT = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": "}
+
+
+def _with_any_spelling(grammar: str) -> str:
+    """The same grammar, which lets the model choose the tokens even of text that is fixed."""
+    schema = json.loads(grammar)["grammars"][0]["json_schema"]
+    return f'%llguidance {{"no_forcing": true}}\nstart: %json {json.dumps(schema)}'
+
+
+class Constraint:
+    """The state of one answer."""
+
+    def __init__(self, matcher: Any, stop_tokens: Sequence[int]) -> None:
+        self._matcher, self.stop_tokens = matcher, stop_tokens
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self.stop_tokens)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise Error(f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]:.200}")
+
+    def masked(self, logits: Array) -> Array:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
+        self._check()
+        return np.where(allowed, logits, np.float32(-np.inf))
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the value is complete, with nothing that could follow."""
+        self._matcher.consume_token(token)
+        self._check()
+        return bool(self._matcher.is_stopped())
+
+
+class Schemas:
+    """Compiles schemas for one model."""
+
+    def __init__(self, tokenizer_json: str, vocabulary: int, stop_tokens: Sequence[int]) -> None:
+        self._source = tokenizer_json
+        self._vocabulary = vocabulary
+        self._stop_tokens = list(stop_tokens)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        if not self._source:
+            raise Error("JSON schemas need a tokenizer.json, and this model has a SentencePiece tokenizer")
+        # Either can be the larger. llguidance pads its tokenizer, and a mask is cut to the model's logits.
+        size = max(self._vocabulary, added_tokens.size_bound(self._source))
+        try:
+            return extra("llguidance", "serve").LLTokenizer(self._source, size, self._stop_tokens or None)
+        except ValueError as error:
+            raise Error(f"llguidance cannot use this model's tokenizer: {first_line(error)}") from None
+
+    def _can_force(self, schema: Mapping[str, Any], banned: Sequence[int]) -> bool:
+        """Where a schema leaves no choice of text, llguidance allows only the tokenizer's own spelling of it.
+
+        That is a dead end if the spelling has a token that cannot be chosen: one that is banned, one that the model
+        lacks, or an added token such as <tool_call>, which llguidance never accepts as text.
+        """
+        is_special = self._tokenizer.is_special_token
+        if not all(is_special(token) for token in banned):
+            return False
+        text = json.dumps(schema, ensure_ascii=False).replace("\\", "")  # a pattern escapes the | of <|end|>
+        return not any(token >= self._vocabulary or is_special(token) for token in self._tokenizer.tokenize_str(text))
+
+    def compile(self, schema: object, banned: Sequence[int] = ()) -> Constraint:
+        """`banned` are the tokens that the sampler may refuse."""
+        if not isinstance(schema, Mapping):
+            raise Error(f"json_schema must be a JSON object, not {type(schema).__name__}")
+        checks.nesting("the JSON schema", schema, MAX_SCHEMA_DEPTH)
+        matcher = extra("llguidance", "serve").LLMatcher
+        try:
+            if len(text := json.dumps(schema, allow_nan=False)) > MAX_SCHEMA_BYTES:
+                raise Error(f"the JSON schema is over the limit of {MAX_SCHEMA_BYTES >> 10} KB")
+            grammar = matcher.grammar_from_json_schema(text, overrides=_LAYOUT)
+            if not self._can_force(schema, banned):
+                grammar = _with_any_spelling(grammar)
+        except (TypeError, ValueError) as error:
+            raise Error(f"the JSON schema is malformed: {first_line(error)}") from None
+        constraint = Constraint(matcher(self._tokenizer, grammar, log_level=0), self._tokenizer.eos_tokens)
+        constraint._check()
+        return constraint
