@@ -67,7 +67,7 @@ class Model:
         self._scheduler = Scheduler(executor, Memory(memory), policy, max_sessions, queue)
         is_blank = functools.cache(lambda token: tokenizer.decode([token], skip_special_tokens=False).isspace())
         self._turns = Turns(frozenset(manifest.stop_tokens), is_blank)
-        self._schemas = Schemas(tokenizer._source, manifest.vocabulary, manifest.stop_tokens)
+        self._schemas = Schemas(tokenizer.source, manifest.vocabulary, manifest.stop_tokens)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._drafts = {"auto": Choice([Lookup()]), "off": Choice([]), "ngram": Choice([Lookup()], always=True)}
         if manifest.drafter:
@@ -84,7 +84,7 @@ class Model:
             if not draft._scheduler.executor.model.close.alive:
                 raise Error("the draft model is closed; load it again")
             if self not in draft._as_draft:
-                if not self.tokenizer._same_tokens(draft.tokenizer):
+                if not self.tokenizer.same_tokens(draft.tokenizer):
                     raise Error(f"{draft._manifest.source} has another tokenizer, so it cannot draft for this model")
                 draft._as_draft[self] = Choice([SmallerModel(draft._scheduler, self._manifest.vocabulary)], always=True)
             return draft._as_draft[self]
@@ -95,7 +95,7 @@ class Model:
         raise Error(f'draft must be "auto", "off", "ngram", "dflash" or a loaded model, not {draft!r:.40}')
 
     def _detokenizer(self, continues: bool) -> Detokenizer:
-        return Detokenizer(self.tokenizer._decode, self._anchor, continues)
+        return Detokenizer(self.tokenizer.decode_ids, self._anchor, continues)
 
     def _adopt(self, cache: Cache, messages: Sequence[Message]) -> Session:
         """A session for a cache that is full already, and so counts against the budget."""

@@ -40,17 +40,17 @@ class Request:
     ) -> "Request":
         """`first` says that the session has no tokens yet."""
         tokenizer, vocabulary, variables = model.tokenizer, model._manifest.vocabulary, settings.template_variables
-        prefix = tokenizer._require_in_model(tokenizer.encode(settings.answer_prefix, add_special_tokens=False))
+        prefix = tokenizer.require_in_model(tokenizer.encode(settings.answer_prefix, add_special_tokens=False))
         if not is_chat(prompt):
             if isinstance(prompt, str):
-                ids = tokenizer._require_in_model(tokenizer.encode(prompt, first)) if prompt else []
+                ids = tokenizer.require_in_model(tokenizer.encode(prompt, first)) if prompt else []
             else:
                 ids = checks.token_ids(prompt, vocabulary)
             if not ids and first:
                 raise Error("the prompt is empty; give some text, token ids or chat messages")
             return cls(array("i", ids + prefix), settings)
         messages = chat.continued(history, checked_messages(prompt))
-        ids = tokenizer._require_in_model(tokenizer.encode_chat(messages, variables)) + prefix
+        ids = tokenizer.require_in_model(tokenizer.encode_chat(messages, variables)) + prefix
         if not ids or not any(message["content"] for message in messages):
             raise Error("the prompt is empty; give at least one message some content")
         system = chat.system_length(tokenizer, model._turns, messages, variables)

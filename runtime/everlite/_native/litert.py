@@ -261,6 +261,10 @@ class CompiledModel:
                 _declared("Output", signature),
             )
 
+    @property
+    def closed(self) -> bool:
+        return not self.close.alive
+
     def _own(self, kind: str, function: str, *arguments: object) -> c_void_p:
         self._handles.append((kind, _create(function, *arguments)))
         return self._handles[-1][1]
@@ -290,6 +294,6 @@ class Call:
         self._arguments = c_size_t(index), c_size_t(len(inputs)), inputs, c_size_t(len(outputs)), outputs
 
     def __call__(self) -> None:
-        if not self._model.close.alive:
+        if self._model.closed:
             raise Error("the model is closed; load it again")
         _call("RunCompiledModel", self._model._compiled, *self._arguments)

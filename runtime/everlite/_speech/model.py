@@ -34,7 +34,7 @@ class SpeechModel:
         self._scheduler = SpeechScheduler(bundle, self.lookahead + 1, threads)
         self._scheduler.graphs()
         self.tokenizer = open_tokenizer(bundle)
-        self._anchor = next(([i] for i in range(manifest.vocabulary) if self.tokenizer._decode([i]).isalnum()), [])
+        self._anchor = next(([i] for i in range(manifest.vocabulary) if self.tokenizer.decode_ids([i]).isalnum()), [])
 
     def _prompt(self, language: str | None) -> int:
         if language is None:

@@ -44,7 +44,7 @@ class Writer:
     """The text of one voice."""
 
     def __init__(self, tokenizer: Tokenizer, anchor: list[int]) -> None:
-        self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer._decode, anchor, continues=True)
+        self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer.decode_ids, anchor, continues=True)
         self.tokens: list[tuple[int, int]] = []  # frame and token
         self.words: list[tuple[str, int, int]] = []  # each with the space before it, and its first and last frame
         self.language: str | None = None
@@ -53,7 +53,7 @@ class Writer:
     def add(self, token: int, frame: int) -> str:
         """Returns the new text."""
         self.tokens.append((frame, token))
-        if tag := _TAG.fullmatch(self._tokenizer._decode([token], skip_special_tokens=False)):
+        if tag := _TAG.fullmatch(self._tokenizer.decode_ids([token], skip_special_tokens=False)):
             self.language = tag[1]
             return ""
         new = ""

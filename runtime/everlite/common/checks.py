@@ -2,7 +2,10 @@
 
 import math
 import numbers
+import os
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +24,15 @@ def number(name: str, value: object, low: float, high: float) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= high and not value < low:
         return float(value)
     raise Error(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}")
+
+
+def path(name: str, value: object) -> Path:
+    """A string or a path object that the system could have a file for."""
+    if isinstance(value, str | os.PathLike):
+        with suppress(TypeError, UnicodeEncodeError):
+            if b"\0" not in os.fsencode(value):
+                return Path(value)
+    raise Error(f"{name} must be a path, not {value!r:.40}")
 
 
 def nesting(name: str, value: object, most: int) -> None:

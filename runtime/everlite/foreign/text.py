@@ -86,7 +86,7 @@ def from_metadata(declared: Declared, folder: Path, vocabulary: int) -> Text:
     }
     if template:
         try:
-            takes_text = "a1b2" in tokenizer._template.render([{"role": "user", "content": "a1b2"}], special)
+            takes_text = "a1b2" in tokenizer.template.render([{"role": "user", "content": "a1b2"}], special)
         except Error:
             takes_text = False
         (folder / TEMPLATE).write_text(template if takes_text else _AS_PARTS + template, "utf-8")

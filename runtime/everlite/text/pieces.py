@@ -65,5 +65,5 @@ class PieceTokenizer(Tokenizer):
     def _load(self) -> Any:
         return self._open()
 
-    def _same_tokens(self, other: Tokenizer) -> bool:
+    def same_tokens(self, other: Tokenizer) -> bool:
         return other is self

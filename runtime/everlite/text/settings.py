@@ -108,12 +108,12 @@ def _tokenizer(file: Path, config: TokenizerConfig, template: str | None, vocabu
     content = read_whole(file)
     source = decode_utf8(content, file)
     tokenizer = Tokenizer(source, template, config.special_tokens, vocabulary)
-    present = {token.content: token for token in tokenizer._added_tokens.values()}
+    present = {token.content: token for token in tokenizer.added_tokens.values()}
     changes = config.changes(present)
     if changes:
         tokenizer = Tokenizer(added_tokens.edited(source, add=changes), template, config.special_tokens, vocabulary)
-    if tokenizer._source != source:
-        content = tokenizer._source.encode()
+    if tokenizer.source != source:
+        content = tokenizer.source.encode()
     return tokenizer, content
 
 
@@ -127,7 +127,7 @@ def _end_of_turn(template: ChatTemplate, tokenizer: Tokenizer) -> list[int]:
             ending = text.partition(_PROBE_ANSWER)[2].strip()
             if ending:
                 first = tokenizer.encode(ending, add_special_tokens=False)[:1]
-                return [token for token in first if token in tokenizer._added_tokens]
+                return [token for token in first if token in tokenizer.added_tokens]
     return []
 
 

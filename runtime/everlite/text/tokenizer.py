@@ -42,19 +42,19 @@ class Tokenizer:
         start: int | None = None,
     ) -> None:
         """Every prompt begins with `start`, if there is one, whatever the tokenizer and the template do."""
-        self._source, self._vocabulary, self._start = source, vocabulary, start
-        self._template = ChatTemplate(template, special_tokens)
+        self.source, self._vocabulary, self._start = source, vocabulary, start
+        self.template = ChatTemplate(template, special_tokens)
         self._bos = special_tokens.get("bos_token")
         self._backend = self._load()
-        self._added_tokens = self._read_added_tokens()
+        self.added_tokens = self._read_added_tokens()
         # A tokenizer can have added tokens that the model has no rows for. Without them, text that spells one stays
         # text. Those that mark up a chat are kept, so that a chat fails instead of being misread.
         markup = " ".join([template or "", self._bos or "", special_tokens.get("eos_token", "")])
-        missing = {t.content for i, t in self._added_tokens.items() if i >= vocabulary and t.content not in markup}
+        missing = {t.content for i, t in self.added_tokens.items() if i >= vocabulary and t.content not in markup}
         if missing and source:
-            self._source = added_tokens.edited(source, remove=missing)
+            self.source = added_tokens.edited(source, remove=missing)
             self._backend = self._load()
-            self._added_tokens = self._read_added_tokens()
+            self.added_tokens = self._read_added_tokens()
 
     def _read_added_tokens(self) -> dict[int, AddedToken]:
         added = getattr(self._backend, "added_tokens", None)  # tokenizers 1.0 and later
@@ -67,7 +67,7 @@ class Tokenizer:
 
     def _load(self) -> Any:
         try:
-            backend: Any = tokenizers.Tokenizer.from_str(self._source)
+            backend: Any = tokenizers.Tokenizer.from_str(self.source)
             if hasattr(backend, "compile"):  # tokenizers 1.0 and later
                 backend.padding = backend.truncation = None
                 return backend.compile()
@@ -90,28 +90,29 @@ class Tokenizer:
         return ids if self._start is None or ids[:1] == [self._start] else [self._start, *ids]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        return self._decode(checks.token_ids(ids, self._vocabulary), skip_special_tokens)
+        return self.decode_ids(checks.token_ids(ids, self._vocabulary), skip_special_tokens)
 
-    def _decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+    def decode_ids(self, ids: list[int], skip_special_tokens: bool = True) -> str:
+        """As `decode`, for ids that are known to be in range."""
         return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
 
-    def _require_in_model(self, ids: list[int]) -> list[int]:
+    def require_in_model(self, ids: list[int]) -> list[int]:
         """For ids that this tokenizer made."""
         if max(ids, default=0) >= self._vocabulary:
             token = max(ids)
             raise Error(
-                f"the prompt needs token {token} ({self._decode([token], False)!r:.40}), and the model has only"
+                f"the prompt needs token {token} ({self.decode_ids([token], False)!r:.40}), and the model has only"
                 f" {self._vocabulary}; export it with the tokenizer and the embeddings that it was trained with"
             )
         return ids
 
-    def _same_tokens(self, other: "Tokenizer") -> bool:
+    def same_tokens(self, other: "Tokenizer") -> bool:
         """Whether each id means the same in both. Either may have added more at the end."""
-        if self._source == other._source:
+        if self.source == other.source:
             return True
-        if not other._source:
+        if not other.source:
             return False
-        a, b = (json.loads(tokenizer._source) for tokenizer in (self, other))
+        a, b = (json.loads(tokenizer.source) for tokenizer in (self, other))
         added = ([token["content"] for token in side.get("added_tokens") or []] for side in (a, b))
         return a["model"].get("vocab") == b["model"].get("vocab") and all(x == y for x, y in zip(*added, strict=False))
 
@@ -122,7 +123,7 @@ class Tokenizer:
         """
         inputs = [checked_messages(messages), variables or {}]
         checks.nesting("the chat", inputs, _MAX_DEPTH)
-        text = self._template.render(*_map_text(inputs, self._quote))
+        text = self.template.render(*_map_text(inputs, self._quote))
         if _QUOTE not in text:
             return self._started(self.encode(text, add_special_tokens=False))
         ids: list[int] = []
@@ -144,7 +145,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _specials(self) -> dict[str, tuple[int, AddedToken]]:
-        added = self._added_tokens.items()
+        added = self.added_tokens.items()
         return {token.content: (index, token) for index, token in added if token.special and len(token.content) > 1}
 
     @functools.cached_property
