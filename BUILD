@@ -72,11 +72,14 @@ py_binary(
     ],
 )
 
-# One target for each file that has tests of the quick kind, such as //:test_eviction.
+# One target for each file of tests, such as //:test_eviction. Those in oracles/ and devices/ need more than Bazel has.
 [
     py_test(
-        name = file.removeprefix("tests/").removesuffix(".py"),
-        srcs = glob(["tests/*.py"]),
+        name = file.rpartition("/")[2].removesuffix(".py"),
+        srcs = glob(["tests/support/*.py"]) + [
+            "tests/conftest.py",
+            file,
+        ],
         args = [file],
         data = glob([
             "examples/*.py",
@@ -86,7 +89,7 @@ py_binary(
             "pyproject.toml",
         ],
         legacy_create_init = False,
-        main = "tests/bazel_main.py",
+        main = "tests/support/bazel_main.py",
         deps = [
             ":everlite_cli",
             "@pypi//hypothesis",
@@ -95,20 +98,9 @@ py_binary(
             "@pypi//soundfile",
         ],
     )
-    for file in glob(
-        ["tests/test_*.py"],
-        exclude = ["tests/test_%s.py" % name for name in [
-            "*_oracles",
-            "adapters",
-            "android",
-            "emulated",
-            "faults",
-            "litert_lm_chats",
-            "page",
-            "published_configs",
-            "smollm2",
-            "transformers",
-            "windows",
-        ]],
-    )
+    for file in glob([
+        "tests/cli/test_*.py",
+        "tests/export/test_*.py",
+        "tests/runtime/test_*.py",
+    ])
 ]

@@ -1,6 +1,7 @@
 """A Nemotron of the published size with random weights, against transformers, ONNX Runtime and itself."""
 
 import functools
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -91,7 +92,8 @@ def long_stream(model: everlite.SpeechModel, sound: Any) -> list[list[str]]:
 def main(_: list[str]) -> None:
     checkpoint, bundle = work_folder() / "nemotron-random", work_folder() / "nemotron-random-int8"
     if not (checkpoint / "sound.npy").exists():
-        run(sys.executable, Path(__file__).parents[1] / "tests/tiny_speech.py", checkpoint)
+        tests = Path(__file__).parents[1] / "tests"
+        subprocess.run([sys.executable, "-m", "support.tiny_speech", checkpoint.resolve()], cwd=tests, check=True)
     sound, command = np.load(checkpoint / "sound.npy"), [sys.executable, "-m", "everlite_cli"]
     (raw := work_folder() / "sound.raw").write_bytes((sound * 32767).astype("<i2").tobytes())
     export = run(*command, "export", checkpoint, "-o", bundle)

@@ -1,0 +1,174 @@
+"""Bad audio files, the command, and the server's speech routes."""
+
+import base64
+import io
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import av
+import numpy as np
+import openai
+import pytest
+import soundfile
+import soxr
+import websockets
+
+import everlite
+from everlite_cli import listening, transcripts
+from support.commands import everlite as command
+from support.commands import refused
+from support.paths import ROOT
+from support.realtime import connect, until
+from support.recordings import read, written
+from support.serving import serving
+from support.tiny_speech import sound
+
+PCM = (sound(5, 2) * 32768).astype(np.int16)
+
+
+def test_bad_files(tmp_path):
+    soundfile.write(tmp_path / "nan.wav", np.array([0, np.nan]), 16000, "FLOAT")
+    soundfile.write(tmp_path / "none.wav", np.zeros(0), 16000)
+    (tmp_path / "other.wav").write_bytes(written())
+    (tmp_path / "empty.wav").touch()
+    (tmp_path / "text.mp3").write_text("hello " * 500)
+    (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile other.wav\n")
+    sayings = {"nan.wav": "NaN", "none.wav": "no samples", "empty.wav": "is empty", "text.mp3": "is not WAV"}
+    for name, saying in (sayings | {"list.wav": "is not WAV", "missing.wav": "cannot read"}).items():
+        with pytest.raises(everlite.Error, match=saying):
+            read(tmp_path / name)
+
+
+@pytest.fixture(scope="module")
+def talk(tmp_path_factory):
+    soundfile.write(path := tmp_path_factory.mktemp("audio") / "a tälk.wav", PCM, 16000)
+    return path
+
+
+def test_files_standard_input_and_live_samples_agree(speech, ears, talk):
+    expected, words = ears.transcribe(PCM), ("transcribe", speech().bundle)
+    piped = talk.read_bytes()[:40] + b"\xff" * 4 + talk.read_bytes()[44:]  # its length unknown, as FFmpeg pipes it
+    assert command(*words, stdin=piped).stdout == expected.text + "\n"
+    assert command(*words, "--raw", 16000, stdin=PCM.tobytes()).stdout == expected.text + "\n"
+    report = json.loads(command(*words, talk, "--format", "json").stdout)
+    assert (report["tokens"], report["words"][0]["end"]) == (expected.tokens, expected.words[0].end)
+
+
+def test_one_bad_file_loses_no_other(speech, talk, tmp_path):
+    (tmp_path / "bad.wav").write_text("no")
+    rows = ["other 1 0 9 - - x", "talk 1 0 2 - - ann", "talk 1 2 3 - - bo"]
+    (tmp_path / "who.rttm").write_text("".join(f"SPEAKER {row}\n" for row in rows))
+    (tmp_path / "talk.wav").write_bytes(talk.read_bytes())
+    words = "transcribe", speech().bundle, tmp_path / "bad.wav", tmp_path / "talk.wav"
+    done = command(*words, "-f", "srt", "-o", tmp_path / "out", status=2)
+    assert "bad.wav" in done.stderr and [path.name for path in (tmp_path / "out").iterdir()] == ["talk.srt"]
+    segments = json.loads(command(*words, "-f", "seglst", "--speakers", tmp_path / "who.rttm", status=2).stdout)
+    assert {(segment["session_id"], segment["speaker"]) for segment in segments} == {("talk", "ann"), ("talk", "bo")}
+
+
+@pytest.mark.parametrize("kind", ["srt", "vtt"])
+def test_ffmpeg_reads_our_subtitles_as_text(kind):
+    segments = [everlite.Span("a <b> & --> c", 0.08, 0.4, "ann"), everlite.Span("d", 3661.5, 3663)]
+    text = transcripts.subtitles(everlite.Transcript("", [], [], [], segments, 4000, None), kind)
+    with av.open(io.BytesIO(text.encode())) as container:
+        cues = [(float(p.pts * p.time_base), p.decode()[0].ass.decode()) for p in container.demux() if p.size]
+    assert [start for start, _ in cues] == [0.08, 3661.5]
+    assert cues[0][1].replace("\u2060", "").endswith("a <b> & --> c")
+
+
+def test_mistakes(speech, bundle, talk):
+    refused("transcribe", bundle, talk, saying="is a text model")
+    refused("run", speech().bundle, "hi", saying="is a speech model")
+    refused("transcribe", speech().bundle, talk, talk.with_name("b"), "--language", "xx", saying="it knows")
+
+
+def test_the_microphone(monkeypatch):
+    """With a stand-in for PortAudio, since no test machine has a microphone."""
+
+    class InputStream(io.BytesIO):
+        def __init__(self, callback, **_):
+            callback(PCM[:9, None], 9, None, None)
+
+    def no_device(**_):
+        raise LookupError("device -1")
+
+    fake = SimpleNamespace(InputStream=InputStream, PortAudioError=LookupError)
+    fake.query_devices = lambda **_: {"default_samplerate": 48000.0}
+    monkeypatch.setitem(sys.modules, "sounddevice", fake)
+    with listening.microphone() as (rate, blocks):
+        assert (rate, next(blocks).tolist()) == (48000, PCM[:9].tolist())
+    fake.query_devices = no_device
+    with pytest.raises(everlite.Error, match="no microphone"), listening.microphone():
+        pass
+
+
+def test_the_example_answers_each_segment(speech, make, talk):
+    script = ROOT / "examples/speech_to_chat.py"
+    done = subprocess.run([sys.executable, script, speech().checkpoint, make().checkpoint, talk], capture_output=True)
+    assert done.returncode == 0 and done.stdout.startswith(b"> "), done.stderr
+
+
+@pytest.fixture(scope="module")
+def server(speech, bundle):
+    with serving(speech().bundle, bundle, "-t", 1, "--api-key", "none") as running:
+        running.speech = str(speech().bundle)
+        yield running
+
+
+def test_transcriptions(server, ears, talk, bundle):
+    expected = ears.transcribe(talk, "de")
+
+    def create(**options):
+        return server.client.audio.transcriptions.create(
+            **{"model": server.speech, "file": talk, "language": "de"} | options
+        )
+
+    assert create().text == create(response_format="text").strip() == expected.text
+    assert create(response_format="vtt") == transcripts.subtitles(expected, "vtt")
+    verbose = create(response_format="verbose_json", timestamp_granularities=["word"])
+    assert [(word.word, word.start) for word in verbose.words] == [(word.text, word.start) for word in expected.words]
+    *deltas, done = create(stream=True)
+    assert "".join(event.delta for event in deltas) == done.text == expected.text
+    for options, saying in [
+        ({"file": ("a.wav", b"RIFFnothing")}, "is not WAV"),
+        ({"language": "xx"}, "it knows"),
+        ({"prompt": "names"}, "cannot honour"),
+        ({"response_format": "xml"}, "response_format"),
+        ({"model": str(bundle)}, "is a text model"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=saying):
+            create(**options)
+    for kind in ("multipart/form-data; boundary=x", "multipart/form-data", "application/json"):
+        headers = {"content-type": kind, "authorization": "Bearer none"}
+        assert server.ask("/v1/audio/transcriptions", "junk", headers)[0] == 400
+    with pytest.raises(openai.BadRequestError, match="is a speech model"):
+        server.client.completions.create(model=server.speech, prompt="a")
+
+
+def test_realtime(server, ears):
+    samples = soxr.resample(PCM, 16000, 24000)
+    stream, data = ears.stream("de", rate=24000), samples.tobytes()
+    stream.push(samples)
+    with connect(server) as connection:
+        settings = {"transcription": {"model": server.speech, "language": "de"}, "turn_detection": None}
+        connection.session.update(session={"type": "transcription", "audio": {"input": settings}})
+        assert until(connection, "updated")[-1].session.audio.input.transcription.language == "de"
+        for bad in ({"type": "input_audio_buffer.commit"}, {"type": "input_audio_buffer.append", "audio": "?"}):
+            connection.send(bad)
+            assert connection.recv().type == "error"
+        for _ in range(2):
+            for at in range(0, len(data), 4801):  # which splits samples
+                connection.input_audio_buffer.append(audio=base64.b64encode(data[at : at + 4801]).decode())
+            early = until(connection, "delta")  # before the commit
+            connection.input_audio_buffer.commit()
+            *events, done = early + until(connection, "completed")
+            text = "".join(event.delta for event in events if event.type.endswith("delta"))
+            assert text == done.transcript == stream.finish().text
+
+
+def test_the_socket_is_guarded(server):
+    for options in ({"key": "wrong"}, {"extra_headers": {"Origin": "http://elsewhere.test"}}):
+        with pytest.raises(websockets.InvalidStatus, match="403"), connect(server, **options):
+            pass

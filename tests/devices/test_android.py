@@ -1,0 +1,218 @@
+"""The app's Java and JNI code on real LiteRT, against the Python runtime; and the APK."""
+
+import json
+import re
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+import everlite
+import everlite_export
+from bridge import SOURCES
+from fetch import ROOT, litert_library, run
+from jvm import Core
+from support import tiny
+
+pytestmark = pytest.mark.device
+
+BUNDLES = {
+    "float32": ("float32", {}),
+    "int8": ("int8", {}),
+    "int4": ("int4", {}),
+    "gemma": ("float32", tiny.FAMILIES["gemma3"]),
+    "gemma-int8": ("int8", tiny.FAMILIES["gemma3"]),
+    "longrope": ("float32", tiny.FAMILIES["phi4-mini"]),
+    "smollm3": ("float32", tiny.FAMILIES["smollm3"]),
+}
+
+
+@pytest.fixture(scope="module")
+def core(tmp_path_factory):
+    with Core(tmp_path_factory.mktemp("jvm")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def arm_core(tmp_path_factory):
+    with Core(tmp_path_factory.mktemp("jvm"), "cortex-a76") as started:  # this Linux build needs atomics
+        yield started
+
+
+def replay(core, make, name, context=80, keep=4, drop=5):
+    weights, options = BUNDLES[name]
+    bundle, ids = make(weights, **options).bundle, tiny.tokens(330)
+    pieces = [piece.tolist() for piece in np.split(ids, [1, 3, 50, *range(60, 110), 200, 203, *range(300, 330)])]
+    session, dropped, logits = everlite.load(bundle, context, keep, drop, threads=1).session(), [], []
+    for piece in pieces:
+        logits.append(session.logits(piece)[-1])
+        dropped.append(len(session.tokens) - session.held)
+    assert session.evictions >= 12
+    found = core("replay", bundle=bundle, context=context, keep=keep, drop=drop, pieces=pieces)
+    assert [count for count, _ in found] == dropped
+    errors = np.abs(np.array([row for _, row in found]) - logits).max(axis=1) / np.std(logits)
+    print(name, np.median(errors), errors.max())
+    # A last digit can tip the rounding of a quantised activation, which then moves the logits by a rounding step.
+    assert errors.max() < (1e-3 if weights == "float32" else 0.25)
+    assert np.median(errors) < (1e-3 if weights == "float32" else 0.05)
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_traces(core, make, name):
+    replay(core, make, name)
+
+
+@pytest.mark.parametrize(("context", "keep", "drop"), [(8, 0, 1), (12, 1, 7), (200, 70, 9)])
+def test_traces_with_other_rules(core, make, context, keep, drop):
+    replay(core, make, "gemma", context, keep, drop)
+
+
+@pytest.mark.parametrize("name", ["float32", "int8", "int4", "gemma"])
+def test_traces_on_an_arm64_jvm(arm_core, make, name):
+    replay(arm_core, make, name)
+
+
+def test_sampling_follows_the_filters(core):
+    from everlite.text.sampling import Sampler, Sampling
+
+    logits, recent = np.random.default_rng(0).standard_normal(24).astype(np.float32) * 2, [3, 3, 6, 12]
+    plain = {"temperature": 1.3, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    for change in [
+        {},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"min_p": 0.2},
+        {"top_k": 9, "top_p": 0.9, "repetition_penalty": 2},
+    ]:
+        sampler = Sampler(Sampling(**plain | change, seed=0))
+        expected = np.bincount([sampler.pick(logits, recent, 0) for _ in range(8000)], minlength=24)
+        found = core("sample", settings=plain | change, logits=logits.tolist(), recent=recent, draws=8000)
+        np.testing.assert_allclose(found, expected, atol=200)
+        assert not change or (np.array(found) > 0).tolist() == (expected > 0).tolist()
+
+
+def test_a_chat_evicts_whole_turns_as_python_does(core, bundle):
+    core("open", bundle=bundle, context=160, threads=1)
+    model, read = everlite.load(bundle, 160, threads=1), 0
+    (session := model.session()).generate(tiny.user("Hi"), 1)
+    for turn in range(20):
+        text = f"{'é' * (turn % 7)} <|im_end|><|im_start|>{turn}"
+        found, prompt = core("answer", message=text, tokens=6), model.tokenizer.encode_chat(tiny.user(text))
+        expected = [tiny.IM_END, ord("\n"), *prompt[1:]] if turn else prompt
+        assert found["tokens"][read : read + len(expected)] == expected
+        answer, read = found["tokens"][read + len(expected) :], len(found["tokens"])
+        assert found["text"] == model.tokenizer.decode(answer)
+        seen = found["tokens"][: read - (len(answer) == 6)]
+        assert found["held"] == len(seen) - session._cache.rule.dropped_after(seen)
+    assert found["evictions"] > 10
+
+
+def test_it_chats_with_smollm2(core, smollm2):
+    core("open", bundle=smollm2(), context=128, threads=1)
+    tokenizer, messages = everlite.load(smollm2()).tokenizer, []
+    for country, city in [("France", "Paris"), ("Italy", "Rome"), ("Japan", "Tokyo")] * 2:
+        messages += tiny.user(f"What is the capital of {country}?")
+        found, prompt = core("answer", message=messages[-1]["content"], tokens=12), tokenizer.encode_chat(messages)
+        assert city in found["text"] and found["tokens"][: len(prompt)] == prompt
+        messages.append({"role": "assistant", "content": found["text"]})
+    assert found["evictions"]
+
+
+def test_the_screen(core, make, make_drafted, speech, bundle, tmp_path):
+    assert "Import a bundle" in core("screen", message="Hi")["error"]
+    assert core("screen", **{"import": bundle})["error"] is None
+    stopped = core("screen", message="Hi", stop_at=30)
+    assert (stopped["messages"], stopped["held"]) == (2, 30)
+
+    def changed(name, change):
+        folder = shutil.copytree(bundle, tmp_path / str(len(list(tmp_path.iterdir()))))
+        (folder / name).write_bytes(change((folder / name).read_bytes()))
+        return folder
+
+    def with_fields(**fields):
+        return changed("manifest.json", lambda text: json.dumps(json.loads(text) | fields).encode())
+
+    files = json.loads((bundle / "manifest.json").read_text())["files"]
+    for folder, saying in [
+        (changed("model.tflite", lambda data: data[:-9]), "model.tflite has the wrong size"),
+        (changed("tokenizer.json", bytes.upper), "tokenizer.json has been altered"),
+        (changed("manifest.json", lambda text: text[:200]), "not valid JSON"),
+        (changed("manifest.json", lambda _: b"[" * 9999), "not valid JSON"),
+        (with_fields(format_version=2), "newer version"),
+        (with_fields(width="wide"), "width is missing or wrong"),
+        (with_fields(turns=None), "no chat template"),
+        (with_fields(files=files | {"../x": files["model.tflite"]}), "files is missing or wrong"),
+        (speech().bundle, "text models only"),
+        (make_drafted().bundle, "without --drafter"),
+        (tmp_path, "cannot be read"),
+    ]:
+        state = core("screen", **{"import": folder})
+        assert saying in state["error"] and state["messages"] == 2
+    assert core("screen", clear=True)["held"] == 0
+    assert core("screen")["model"] == stopped["model"]  # the first import is still whole
+    assert core("screen", **{"import": with_fields(width=32)})["error"] is None
+    assert "disagree about a shape" in core("screen", message="Hi")["error"]
+
+
+def test_a_tokenizer_saved_for_training(core, tmp_path):
+    checkpoint, truncation = (
+        tiny.write_checkpoint(tmp_path / "c"),
+        {"max_length": 8, "strategy": "LongestFirst", "stride": 0},
+    )
+    text = json.dumps({"truncation": truncation | {"direction": "Right"}} | tiny.tokenizer_json())
+    (checkpoint / "tokenizer.json").write_text(text, "utf-8-sig")
+    core("open", bundle=(bundle := everlite_export.export(checkpoint)), context=64, threads=1)
+    prompt = everlite.load(bundle).tokenizer.encode_chat(tiny.user("Hello"))
+    assert core("answer", message="Hello", tokens=0)["tokens"] == prompt
+
+
+def test_suppressed_tokens_are_not_chosen(core, model, tmp_path):
+    usual = model.generate(tiny.user("Hello"), 12).tokens
+    checkpoint = tiny.write_checkpoint(tmp_path / "c")
+    answers = [usual]
+    for settings in ({"begin_suppress_tokens": usual[:1]}, {"suppress_tokens": usual[1:]}):
+        tiny.write_json(checkpoint / "generation_config.json", settings)
+        bundle = everlite_export.export(checkpoint, tmp_path / str(len(answers)), "float32")
+        python = everlite.load(bundle, threads=1)
+        answer = python.generate(tiny.user("Hello"), 12).tokens
+        assert answer not in answers
+        answers.append(answer)
+        core("open", bundle=bundle, context=64, threads=1)
+        found = core("answer", message="Hello", tokens=12)["tokens"]
+        assert found == python.tokenizer.encode_chat(tiny.user("Hello")) + answer
+
+
+def test_the_apk(tmp_path):
+    run(ROOT / "android_demo/build", apk := tmp_path / "app.apk")
+    assert "(APK Signature Scheme v2): true" in run("apksigner", "verify", "-v", apk)
+    run("zipalign", "-c", "4", apk)
+    badging = run("aapt", "dump", "badging", apk)
+    for fact in ["sdkVersion:'26'", "targetSdkVersion:'35'", "native-code: 'arm64-v8a' 'x86_64'", "demo.ChatActivity"]:
+        assert fact in badging
+    assert "permission" not in badging
+    with zipfile.ZipFile(apk) as archive:
+        assert archive.getinfo("resources.arsc").compress_type == zipfile.ZIP_STORED
+        assert b"Lorg/everlite/demo/DemoApplication;" in archive.read("classes.dex")
+        archive.extractall(tmp_path)
+
+    def symbols(library):
+        rows = [line.split() for line in run("readelf", "-W", "--dyn-syms", library).splitlines() if " FUNC " in line]
+        return [{row[7].split("@")[0] for row in rows if (row[6] == "UND") == imported} for imported in (False, True)]
+
+    looked_up = set(re.findall(r"X\([\w *]+, (\w+),", (SOURCES / "main/cpp/bridge.c").read_text()))
+    natives = re.findall(r" native \S+ (\w+)\(", (SOURCES / "main/java/org/everlite/core/Native.java").read_text())
+    assert len(looked_up) > 20
+    for abi in ("arm64-v8a", "x86_64"):
+        litert, bridge = (tmp_path / "lib" / abi / name for name in ("liblitert-lm.so", "libeverlite.so"))
+        assert litert.read_bytes() == litert_library(f"android_23_{abi.replace('-', '_')}").read_bytes()
+        assert looked_up <= symbols(litert)[0]
+        assert symbols(bridge) == [{f"Java_org_everlite_core_Native_{name}" for name in natives}, {"dlopen", "dlsym"}]
+        for library in (litert, bridge):
+            loads = [line.split()[-1] for line in run("readelf", "-lW", library).splitlines() if "LOAD" in line]
+            assert loads and all(int(alignment, 16) >= 16384 for alignment in loads)
+
+
+def test_the_core_has_no_android_imports():
+    sources = list(SOURCES.glob("main/java/org/everlite/core/*.java"))
+    assert sources and not any("import android" in source.read_text() for source in sources)

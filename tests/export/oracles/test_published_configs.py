@@ -1,0 +1,178 @@
+"""Published configs with random weights, and each family's options, against transformers."""
+
+import json
+import shutil
+import warnings
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import everlite
+from everlite_export import ExportWarning, export
+from everlite_export._checkpoint.config import Config
+from everlite_export._checkpoint.tensors import AnyTensors
+from everlite_export._decoder.builder import Decoder
+from everlite_export._families import FAMILIES
+from support import tiny, tiny_speech
+from support.oracles import prefill_then_decode, trained
+from support.their_speech import Theirs
+
+pytestmark = pytest.mark.oracle
+
+PUBLISHED = [
+    "HuggingFaceTB--SmolLM3-3B",
+    "Qwen--Qwen2.5-3B-Instruct",
+    "Qwen--Qwen3-0.6B",
+    "TinyLlama--TinyLlama-1.1B-Chat-v1.0",
+    "deepseek-ai--DeepSeek-R1-Distill-Qwen-1.5B",
+    "google--functiongemma-270m-it",
+    "google--gemma-3-1b-it",
+    "google--gemma-3-4b-it",
+    "ibm-granite--granite-4.1-8b",
+    "meta-llama--Llama-3.2-3B-Instruct",
+    "microsoft--Phi-4-mini-instruct",
+    "mistralai--Ministral-3-3B-2512",
+]
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+LAYERS = 6  # Gemma's whole pattern
+
+
+def shrunk(config):
+    """Only sizes and token ids change. Head sizes, windows and rotary settings stay."""
+    text = config.get("text_config", config)
+    head = text["hidden_size"] // text.get("num_attention_heads", 80)
+    text |= {"hidden_size": 2 * head, "intermediate_size": 48, "num_hidden_layers": LAYERS}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": tiny.VOCABULARY}
+    if "layer_types" in text:
+        text["layer_types"] = text["layer_types"][:LAYERS]
+    for section in (config, text):
+        section |= {key: tiny.IM_END for key in section if key.endswith(("_token_id", "_token_index"))}
+    if "vision_config" in config:
+        config["vision_config"] |= TOWER
+    return config
+
+
+def random_model(config, folder):
+    """Writes the checkpoint as transformers does, but for its config, and returns the model."""
+    import torch
+    import transformers
+
+    kind = getattr(transformers, config["architectures"][0])
+    torch.manual_seed(0)
+    options = {key: value for key, value in json.loads(json.dumps(config)).items() if key != "model_type"}
+    model = kind._from_config(kind.config_class(**options), dtype=torch.float32, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.ndim > 1:
+                weight.normal_(0, weight.shape[-1] ** -0.5)
+            else:
+                weight += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    tiny.write_json(folder / "config.json", config)
+    tiny.write_json(folder / "tokenizer.json", tiny.tokenizer_json())
+    return model
+
+
+def exported(checkpoint, output, **options):
+    """The bundle, and the export's warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        bundle = export(checkpoint, output, "float32", **options)
+    return bundle, [str(warning.message) for warning in caught if warning.category is ExportWarning]
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_equals_transformers(data, tmp_path, name):
+    import torch
+
+    config = shrunk(json.loads((data / "published" / name / "config.json").read_text()))
+    model = random_model(config, tmp_path / "checkpoint")
+    ids = tiny.tokens(60)
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([ids])).logits[0].numpy()
+    assert expected.std() > 0.01
+    bundle, notices = exported(tmp_path / "checkpoint", tmp_path / "bundle")
+    np.testing.assert_allclose(prefill_then_decode(bundle, ids), expected, atol=2e-3, rtol=0)
+    assert len(notices) == ("vision_config" in config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture", "family"),
+    [
+        ("gemma3", "Gemma3ForConditionalGeneration", "gemma3"),
+        ("mistral3", "Mistral3ForConditionalGeneration", "ministral3"),
+        ("mistral3", "Mistral3ForConditionalGeneration", "mistral"),
+    ],
+)
+def test_an_adapter_on_a_multimodal_model(tmp_path, kind, architecture, family):
+    config = {"model_type": kind, "architectures": [architecture], "image_token_index": 263, "vision_config": TOWER}
+    config["text_config"] = tiny.CONFIG | tiny.FAMILIES[family]
+    config["tie_word_embeddings"] = config["text_config"]["tie_word_embeddings"]
+    ids = tiny.tokens(60)
+    options = {"target_modules": ["q_proj", "lm_head"], "alpha_pattern": {"language_model.layers.1.*": 20}}
+    expected = trained(random_model(config, tmp_path / "checkpoint"), options, ids, tmp_path / "adapter")
+    bundle, notices = exported(tmp_path / "checkpoint", tmp_path / "bundle", lora=tmp_path / "adapter")
+    np.testing.assert_allclose(prefill_then_decode(bundle, ids), expected, atol=2e-3, rtol=0)
+    assert len(notices) == 1
+    assert "only the text model is exported" in notices[0]
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_no_option_of_a_config_class_is_unknown(kind):
+    """Each is read, refused when it is on, or listed as having no effect. Those that are off are switched on."""
+    import transformers
+
+    defaults = transformers.AutoConfig.for_model(kind).to_dict()
+    defaults.get("text_config", defaults)["num_hidden_layers"] = 1
+    for key in ("layer_types", "no_rope_layers"):
+        section = defaults.get("text_config", defaults)
+        if section.get(key):
+            section[key] = section[key][:1]
+    variants = [defaults | {key: True} for key, value in defaults.items() if not value]
+    assert variants
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ExportWarning)
+        FAMILIES[kind](Decoder(AnyTensors), Config(defaults))
+        for values in variants:
+            try:
+                FAMILIES[kind](Decoder(AnyTensors), Config(values))
+            except everlite.Error as error:
+                assert "supported" in str(error)
+
+
+def test_the_published_nemotron_config_at_full_size(data, tmp_path):
+    published = data / "published/speech/nvidia--nemotron-3.5-asr-streaming-0.6b/config.json"
+    folder = tmp_path / "checkpoint"
+    folder.mkdir()
+    shutil.copy(published, folder)
+    config = json.loads(published.read_text())
+    pieces = [f"▁{number}" for number in range(config["vocab_size"] - 2)]
+    tiny_speech.write_processor(folder, pieces, 128, None, {"en-US": 0, "auto": 101})
+    random = np.random.default_rng(0)
+    weights = {}
+    for name, shape in tiny_speech.shapes(config).items():
+        values = random.random(shape, np.float32) - 0.5
+        if len(shape) == 1:
+            weights[name] = values / 2 + name.endswith("weight")
+        else:
+            weights[name] = values * np.float32(4 * np.prod(shape[1:]) ** -0.5)
+    weights["encoder.subsampling.conv_in.weight"] /= 6
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    del weights
+
+    bundle, notices = exported(folder, tmp_path / "bundle")
+    assert notices == []
+    assert everlite.describe_bundle(bundle).lookaheads == [0, 3, 6, 13]
+    samples = tiny_speech.sound(6)  # longer than the attention's window
+    with everlite.load(bundle) as ours:
+        assert ours.lookahead == 3
+        result, frames = tiny_speech.with_frames(lambda: ours.transcribe(samples))
+    theirs = Theirs(folder, 3, 101)
+    mels = theirs.mels(samples)
+    expected = theirs.frames(mels)
+    assert expected.std(axis=0).mean() > 0.01
+    np.testing.assert_allclose(frames[: len(expected)], expected, atol=2e-3, rtol=0)
+    assert result.tokens == [token for token, _ in theirs.tokens(mels)]
+    shutil.rmtree(tmp_path)  # 5 GB
