@@ -23,6 +23,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
+from everlite.common import gate
 from everlite.common.arrays import Array
 from everlite.common.errors import Error, file_errors
 
@@ -103,7 +104,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _call(function: str, *arguments: object) -> None:
-    if status := getattr(_library(), "LiteRt" + function)(*arguments):
+    if status := gate.call(getattr(_library(), "LiteRt" + function), *arguments):
         raise Error(f"LiteRT failed in {function} with status {status}; --verbose shows its log")
 
 
@@ -116,7 +117,7 @@ def _create(function: str, *arguments: object) -> c_void_p:
 def _destroy(handles: list[tuple[str, c_void_p]]) -> None:
     while handles:
         kind, handle = handles.pop()
-        getattr(_library(), "LiteRtDestroy" + kind)(handle)
+        gate.call(getattr(_library(), "LiteRtDestroy" + kind), handle)
 
 
 def _map_graph(path: Path, writable: bool) -> Array:

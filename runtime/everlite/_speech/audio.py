@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from everlite._speech.containers import Part
 from everlite._speech.decoding import Decoder
-from everlite.common import checks
+from everlite.common import checks, gate
 from everlite.common.arrays import Array
 from everlite.common.errors import Error, extra, file_errors
 from everlite.format.bundle import PathLike
@@ -49,10 +49,14 @@ def checked_samples(samples: object) -> Array:
 class Resampler:
     def __init__(self, rate: int) -> None:
         rate = checks.integer("the audio's rate", rate, _LOWEST_RATE, _HIGHEST_RATE)
-        self._stream = None if rate == RATE else extra("soxr", "speech").ResampleStream(rate, RATE, 1)
+        self._stream = None
+        if rate != RATE:
+            self._stream = gate.call(extra("soxr", "speech").ResampleStream, rate, RATE, 1)
 
     def __call__(self, samples: Array, last: bool = False) -> Array:
-        return self._stream.resample_chunk(np.ascontiguousarray(samples), last) if self._stream else samples
+        if self._stream is None:
+            return samples
+        return np.asarray(gate.call(self._stream.resample_chunk, np.ascontiguousarray(samples), last))
 
 
 def _mix_down(block: Array) -> Array:
@@ -103,7 +107,7 @@ class Audio:
                 whole = Part(opened, self._name, 0, opened.tell())
                 if not whole.size:
                     raise Error(f"{self._name} is empty")
-                self._decoder = Decoder(whole)
+                self._decoder = gate.call(Decoder, whole)
         except BaseException:
             self._stack.close()
             raise
@@ -154,7 +158,7 @@ class Audio:
             if self._closed:
                 raise Error(f"{self._name} is closed; open it again")
             try:
-                return next(self._samples, None)
+                return gate.call(lambda: next(self._samples, None))
             except extra("av", "speech").FFmpegError as error:
                 raise Error(f"{self._name} has samples that FFmpeg cannot convert ({error.strerror})") from None
 
@@ -165,7 +169,7 @@ class Audio:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._decoder.close()
+            gate.call(self._decoder.close)
             self._stack.close()
 
     def __enter__(self) -> Self:
