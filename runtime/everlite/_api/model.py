@@ -18,8 +18,8 @@ from everlite._engine.cache import Cache
 from everlite._engine.eviction import Rule, Turns
 from everlite._engine.executor import Executor
 from everlite._engine.memory import Memory
+from everlite._engine.old_scheduler import Scheduler
 from everlite._engine.policy import Policy
-from everlite._engine.scheduler import Scheduler
 from everlite._native.litert import CompiledModel
 from everlite._speculative.dflash import DFlash
 from everlite._speculative.ngram import Lookup

@@ -6,7 +6,7 @@ from typing import Self
 
 from everlite._api.generation import Generation
 from everlite._api.results import Chunk
-from everlite._engine.scheduler import Scheduler
+from everlite._engine.old_scheduler import Scheduler
 
 
 class Stream(Iterator[Chunk], AsyncIterator[Chunk]):

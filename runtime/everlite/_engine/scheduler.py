@@ -1,171 +1,217 @@
-"""The one loop: plan, run, commit.
+"""The one loop: make room, plan, run, accept.
 
-Whoever waits for a job takes the turn, runs one step for whichever jobs are due, and gives the turn up. A thread of
+Whoever waits for a task takes the lock, runs one step for whichever tasks are due, and gives the lock up. A thread of
 our own does that only for owners that cannot block, such as asyncio tasks.
 """
 
+import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
-from everlite._engine.cache import Step
-from everlite._engine.executor import Executor, Outcome
-from everlite._engine.jobs import AnyJob
-from everlite._engine.memory import Memory
-from everlite._engine.policy import Policy
-from everlite._engine.precedence import PRECEDENCE
-from everlite._engine.turn import Turn
-from everlite._speculative.planner import Planner
+from everlite._engine.arbiter import ARBITER
+from everlite._engine.lock import StepLock
+from everlite._engine.task import AnyTask, Runner
 from everlite.common.errors import Error, QueueFullError
 
-# A job pauses when its owner is this many chunks behind. The gap to resuming keeps the batch from changing each step.
-_PAUSE_AT, _RESUME_AT = 64, 8
+T = TypeVar("T")
+
+# A task pauses when its owner is this many results behind. The gap to resuming keeps a batch from changing each step.
+PAUSE_AT = 64
+_RESUME_AT = 8
+_DRIVER = "driver"
 
 
-@dataclass
-class Counters:
-    steps: int = 0
-    rows: int = 0
+class Scheduler(Generic[AnyTask]):
+    """One for each model, of any kind."""
 
-
-class Scheduler:
-    def __init__(self, executor: Executor, memory: Memory, policy: Policy, max_active: int, max_waiting: int) -> None:
-        self.executor, self.memory, self._policy = executor, memory, policy
-        self.max_active, self._max_waiting = max_active, max_waiting
-        self.turn, self.counters = Turn(), Counters()
-        self._planner = Planner(executor.shared_rows)
-        # These belong to the holder of the turn.
-        self.jobs: list[AnyJob] = []  # in order of arrival
-        self.active: list[AnyJob] = []  # those that have room in memory and are not paused
+    def __init__(self, runner: Runner[AnyTask], max_active: int, max_waiting: int | None = None) -> None:
+        self._runner = runner
+        self._max_active = max_active
+        self._max_waiting = max_waiting
+        self._lock = StepLock()
+        self.closed = False
+        # These belong to the holder of the lock.
+        self._tasks: list[AnyTask] = []  # in order of arrival
+        self._stale = False  # whether `active` is out of date
+        self.active: list[AnyTask] = []  # those that have room in memory and are not paused
         self.waiting = 0
-        self._driver: threading.Thread | None = None
-        self._driver_lock, self._more_to_drive = threading.Lock(), False
+        self.steps = 0
+        self.rows = 0
+        self._driver: dict[str, int] = {}  # the background thread, if one is running steps
+        self._more_to_drive = False
+        _SCHEDULERS.add(self)
+
+    def between_steps(self, work: Callable[[], T]) -> T:
+        """Runs `work` with the lock, as soon as the current step ends. Ended tasks are gone before and after it."""
+
+        def reviewed() -> T:
+            self._review()
+            result = work()
+            self._review()
+            return result
+
+        return self._lock.run(reviewed)
+
+    def inspect(self, work: Callable[[], T]) -> T:
+        """The same for work that changes nothing, which a signal handler may do even in the middle of a step."""
+        return work() if self._lock.held else self.between_steps(work)
 
     def require_room(self) -> None:
-        self.review()
-        if self.waiting >= self._max_waiting:
+        """Call it between steps."""
+        self._review()
+        if self._max_waiting is not None and self.waiting >= self._max_waiting:
             raise QueueFullError(f"{self.waiting} requests are waiting already; try again when some have finished")
 
-    def submit(self, *jobs: AnyJob) -> None:
-        """Call it between steps."""
-        self.jobs += jobs
-        self.review(arrivals=True)
+    def submit(self, *tasks: AnyTask) -> None:
+        """Call it between steps. With no task, it only has the runner admit them all again."""
+        self._stale = True
+        self._tasks += tasks
+        for task in tasks:
+            ARBITER.note(task)
 
-    def review(self, arrivals: bool = False) -> None:
-        """Acts on what has changed: jobs that ended, were cancelled, or whose owners fell behind or caught up."""
-        changed = arrivals
-        for job in self.jobs:
-            paused = not job.runs_ahead and len(job.outbox) >= (_RESUME_AT if job.paused else _PAUSE_AT)
-            changed = changed or job.done or job.cancelled or paused != job.paused
-            job.paused = paused
-        if not changed:
-            return
-        ended = [job for job in self.jobs if job.done or job.cancelled]
-        self.jobs = [job for job in self.jobs if job not in ended]
-        for job in ended:
-            job.done = True
-            self.memory.release(job.cache)
-            if job.wake:
-                job.wake()
-        runnable = sorted((job for job in self.jobs if not job.paused), key=lambda job: -job.priority)
-        self.active = self.memory.admit(runnable[: self.max_active])
-        self.waiting = len(runnable) - len(self.active)
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        """Runs steps, for any task, until then. `ready` must come true when some submitted task ends."""
+        self._lock.step_until(ready, self._step)
 
-    def wait(self, job: AnyJob) -> None:
-        """Returns once the job has something in its outbox, or has ended."""
-        self.turn.step_until(lambda: bool(job.outbox) or job.done, self._step)
+    def complete(self, tasks: Sequence[AnyTask], start: Callable[[], None] | None = None) -> None:
+        """Submits the tasks, or has `start` do that between steps, and returns when they end. Raises what they met."""
+        try:
+            self.between_steps(start or (lambda: self.submit(*tasks)))
+            self.wait_until(lambda: all(task.ended for task in tasks))
+        finally:
+            for task in tasks:
+                task.cancelled = True
+        for task in tasks:
+            if task.error:
+                raise task.error
 
-    def _step(self) -> None:
-        PRECEDENCE.give_way()
-        with _failing(self.jobs):  # whatever goes wrong, no owner is left waiting
-            self.review()
-            if self.active:
-                self._advance(*self._policy.next_step(self.active))
+    def complete_if_free(self, start: Callable[[], AnyTask], most_rows: int) -> None:
+        """Runs a task that `start` makes, at once and alone, unless another thread is in a step of this model."""
 
-    def _advance(self, jobs: Sequence[AnyJob], rows: int) -> None:
-        steps: dict[AnyJob, Step] = {}
-        for job in jobs:
-            with _failing([job]):
-                job.cache.bring_back()
-                steps[job] = job.cache.plan(rows, job.outputs_from)
-        drafted, outcomes = [], []
-        if steps:
-            with _failing(list(steps)):
-                drafted = self._planner.extend(list(steps.values()), [job.drafting for job in steps])
-                with self._planner.timing(drafted):
-                    outcomes = self.executor.run(drafted)
-        self.counters.steps += 1
-        for job, step, outcome in zip(steps, drafted, outcomes, strict=False):
-            # Until here an interrupt loses nothing. From here it would leave the job half advanced.
-            with _failing([job], interrupts_too=True):
-                self.counters.rows += len(step.tokens)
-                _record(job, step, outcome)
-            if job.wake and job.outbox:
-                job.wake()
-        if any(job.done for job in jobs):
-            self.review()
+        def run() -> None:
+            task = start()
+            while not task.ended:
+                self._advance([task], most_rows)
+            if task.error:
+                raise task.error
+
+        self._lock.run_if_free(run)
 
     def drive_in_background(self) -> None:
-        """Has a thread run steps for as long as a job with `wake` set can advance. Never blocks."""
-        with self._driver_lock:
-            self._more_to_drive = True
-            if not self._driver:
-                self._driver = threading.Thread(target=self._drive, name="everlite-steps", daemon=True)
-                self._driver.start()
+        """Has a thread run steps for as long as a task with `wake` set can advance. Never blocks."""
+        self._more_to_drive = True
+        if not self._driver:
+            threading.Thread(target=self._drive, name="everlite-steps", daemon=True).start()
+
+    def close(self) -> None:
+        """From a signal handler in the middle of a step, it takes effect when that step ends."""
+        self.closed = True
+        if not self._lock.held:
+            self._lock.run(self._review)
+
+    def forget_other_threads(self) -> None:
+        """For a child process. To it, their steps were interrupted, and nobody waits for their tasks."""
+        self._lock.forget_other_threads()
+        self._driver.clear()
+        for task in self._tasks:
+            if task.thread != threading.get_ident():
+                task.error = Error("this request was started by another thread before os.fork(); start it again")
+
+    def _review(self) -> None:
+        """Acts on what has changed: tasks that arrived or ended, or whose owners fell behind or caught up."""
+        for task in self._tasks:
+            if self.closed and not task.ended:
+                task.error = Error("the model is closed; load it again")
+            paused = task.backlog >= (_RESUME_AT if task.paused else PAUSE_AT)
+            if task.ended or paused != task.paused:
+                self._stale = True
+            task.paused = paused
+        if self._stale:
+            self._readmit()
+            self._stale = False
+        if self.closed:
+            self._runner.close()
+
+    def _readmit(self) -> None:
+        ended = [task for task in self._tasks if task.ended]
+        for task in ended:
+            self._runner.release(task)
+            if task.wake:
+                task.wake()
+        self._tasks = [task for task in self._tasks if task not in ended]
+        runnable = [task for task in self._tasks if not task.paused]
+        runnable.sort(key=lambda task: -task.priority)
+        self.active = self._runner.admit(runnable[: self._max_active])
+        self.waiting = len(runnable) - len(self.active)
+
+    def _step(self) -> None:
+        try:
+            self._review()
+            if not any(task.live for task in self.active):
+                ARBITER.give_way()
+            if self.active:
+                self._advance(*self._runner.choose(self.active))
+            self._review()
+        except Exception as error:  # whatever goes wrong, no owner is left waiting
+            _fail(self._tasks, error)
+
+    def _advance(self, tasks: Sequence[AnyTask], most_rows: int) -> None:
+        """A failure goes to the tasks that it concerns, since this thread may be running another's step."""
+        planned: dict[AnyTask, Any] = {}
+        for task in tasks:
+            try:
+                rows = task.make_room()
+                self.rows += rows
+                if not rows:
+                    planned[task] = task.plan(most_rows)
+            except Exception as error:
+                _fail([task], error)
+        self.steps += 1
+        if not planned:
+            return
+        try:
+            outputs = self._runner.run(list(planned), list(planned.values()))
+        except Exception as error:
+            _fail(list(planned), error)
+            return
+        for task, output in zip(planned, outputs, strict=True):
+            try:
+                self.rows += task.accept(output)
+            except Exception as error:
+                _fail([task], error)
+            if task.wake:
+                task.wake()
 
     def _drive(self) -> None:
         def idle() -> bool:
-            return not any(job.wake and (job.cancelled or not job.paused or not job.outbox) for job in self.jobs)
+            listening = [task for task in self._tasks if task.wake]
+            return all(task.paused and task.backlog and not task.ended for task in listening)
 
-        while True:
-            with self._driver_lock:
-                if not self._more_to_drive:
-                    self._driver = None
-                    return
+        thread = threading.get_ident()
+        while self._more_to_drive and self._driver.setdefault(_DRIVER, thread) == thread:
+            try:
                 self._more_to_drive = False
-            self.turn.step_until(idle, self._step)
-
-    def close(self) -> None:
-        with self.turn.between_steps():
-            for job in self.jobs:
-                job.error, job.done = Error("the model is closed; load it again"), True
-            self.review()
-            self.memory.close()
-            self.executor.model.close()
+                self.wait_until(idle)
+            finally:
+                self._driver.clear()
 
 
-def _record(job: AnyJob, step: Step, outcome: Outcome) -> None:
-    """Commits a step. Of a draft it commits the rows whose tokens the job chooses, just as plain steps would."""
-    children = {(parent, step.tokens[row]): row for row, parent in enumerate(step.parents, 1)}
-    row = 0
-    while True:
-        part = outcome.only(row) if children else outcome
-        job.cache.commit(step, part.rows)
-        if job.cache.on_commit:
-            job.cache.on_commit(part.captures, part.hidden)
-        job.accept(part.logits)
-        if job.done or not job.drafting or not (row := children.get((row, job.cache.tokens[-1]), 0)):
-            return
-        job.drafting.accepted += 1
-
-
-@contextmanager
-def _failing(jobs: Sequence[AnyJob], interrupts_too: bool = False) -> Iterator[None]:
-    """Hands a failure to the jobs that it concerns. The thread that met it may be running another's step."""
-    try:
-        yield
-    except BaseException as error:
-        ordinary = isinstance(error, Exception)
-        for job in jobs if ordinary or interrupts_too else ():
-            job.cache.unread_from(job.cache.progress.length)  # in case a commit stopped half way
-            job.error = reported(error)
-            job.done = True
-        if not ordinary:
-            raise
-
-
-def reported(error: BaseException) -> Exception:
+def _fail(tasks: Sequence[AnyTask], error: Exception) -> None:
     if isinstance(error, MemoryError):
-        return Error("out of memory; lower the context, or the memory allowed for caches")
-    return error if isinstance(error, Exception) else Error("the step was interrupted")
+        error = Error("out of memory; lower the context, or the memory allowed for caches")
+    for task in tasks:
+        task.error = error
+        if task.wake:
+            task.wake()
+
+
+def _after_fork() -> None:
+    for scheduler in _SCHEDULERS:
+        scheduler.forget_other_threads()
+
+
+_SCHEDULERS: "weakref.WeakSet[Scheduler[Any]]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from everlite._engine.cache import Cache, Step
+from everlite._engine.old_scheduler import Scheduler
 from everlite._engine.policy import CHUNK
-from everlite._engine.scheduler import Scheduler
 from everlite._speculative.guesses import Guesses, likeliest
 from everlite.common.arrays import common_prefix
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from everlite._engine.scheduler import Counters, reported
+from everlite._engine.old_scheduler import Counters, reported
 from everlite._engine.turn import Turn
 from everlite._native import litert, weight_cache
 from everlite._speech.encoder import MOST_ROWS, Encoder

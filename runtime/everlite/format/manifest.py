@@ -10,9 +10,10 @@ from everlite.common import files, records
 from everlite.common.errors import Error, NewerFormatError
 from everlite.common.records import require
 from everlite.format.layout import DRAFTER, BankLayout, CacheLayout, Drafter, Signature
+from everlite.format.states import KVSpec, RecurrentSpec, kv_states
 from everlite.format.static import StaticGraph
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that is read. A bundle has the oldest that can describe it.
 MANIFEST, GRAPH, TOKENIZER, TEMPLATE = "manifest.json", "model.tflite", "tokenizer.json", "chat_template.jinja"
 EMBEDDER, PIECES = "embedder.tflite", "tokenizer.model"
 DRAFT_TOKENS, PREDECESSORS, SUCCESSORS = "draft_tokens.npy", "predecessors.npy", "successors.npy"
@@ -66,7 +67,7 @@ class TurnFormat:
 class Contents:
     """What every kind of manifest has."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     source: str
     revision: str | None
     model_type: str
@@ -102,9 +103,12 @@ class Manifest(Contents):
     captures: list[int] | None = None  # the layers whose outputs each step returns
     drafter: Drafter | None = None
     static: StaticGraph | None = None  # in place of `signatures`, for another exporter's graph
+    learnt_positions: bool = False  # format 2: a step also takes `positions`, and no token can be evicted
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.learnt_positions:
+            object.__setattr__(self, "format_version", 2)
         require(0 < self.width <= 1 << 16 and 0 < self.vocabulary <= 1 << 22, "the model has no shape")
         require(self.max_context > 0, "max_context must be positive")
         require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
@@ -124,6 +128,10 @@ class Manifest(Contents):
     def caches(self) -> dict[str, CacheLayout]:
         """By the prefix of their tensors' names."""
         return {"": self.cache} | ({DRAFTER: self.drafter.cache} if self.drafter else {})
+
+    @property
+    def states(self) -> list[KVSpec]:
+        return [state for prefix, cache in self.caches.items() for state in kv_states(cache, prefix)]
 
     @property
     def banks(self) -> list[BankLayout]:
@@ -178,6 +186,20 @@ class SpeechManifest(Contents):
         prompts = self.default_prompt, *self.languages.values()
         require(all(0 <= prompt < (self.prompts or 1) <= 1 << 14 for prompt in prompts), "a prompt is out of range")
 
+    @property
+    def kv_state(self) -> KVSpec:
+        """The encoder's, whose window is its left context."""
+        layers = list(range(self.layers))
+        head_size = self.width // self.heads
+        return KVSpec("", 0, "float32", self.heads, head_size, self.left_context, layers, [None] * self.layers)
+
+    @property
+    def recurrent_states(self) -> list[RecurrentSpec]:
+        return [
+            RecurrentSpec("convolution", (self.layers, self.kernel - 1, self.width)),
+            RecurrentSpec("predictor", (1, 2 * self.decoder_layers * self.decoder_width)),
+        ]
+
 
 def read(folder: Path) -> Manifest | SpeechManifest:
     path = folder / MANIFEST
@@ -188,7 +210,7 @@ def read(folder: Path) -> Manifest | SpeechManifest:
             f"{folder} has format {version}, and this everlite reads up to {FORMAT_VERSION}; upgrade everlite"
         )
     try:
-        require(version == FORMAT_VERSION, "it has no known format_version")
+        require(version in range(1, FORMAT_VERSION + 1), "it has no known format_version")
         if data.get("kind") == "speech":
             return records.build(SpeechManifest, data, "manifest")
         return records.build(Manifest, data, "manifest")
