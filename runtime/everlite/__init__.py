@@ -4,9 +4,10 @@ from everlite import kv_utils
 from everlite._api.load import load
 from everlite._api.model import Model
 from everlite._api.options import Options
-from everlite._api.results import Chunk, Result, Stats, Status
+from everlite._api.results import Chunk, Result, Stats
 from everlite._api.session import Session
 from everlite._api.stream import Stream
+from everlite._engine.status import Status
 from everlite._speech.audio import Audio, open_audio
 from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream

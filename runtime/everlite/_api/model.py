@@ -11,7 +11,7 @@ import numpy as np
 from everlite._api import options, results, saved
 from everlite._api.options import Options
 from everlite._api.requests import Prompt, Request
-from everlite._api.results import Chunk, Result, Status
+from everlite._api.results import Chunk, Result
 from everlite._api.session import Session
 from everlite._api.stream import Stream, in_background
 from everlite._engine.cache import Cache
@@ -20,6 +20,7 @@ from everlite._engine.executor import Executor
 from everlite._engine.memory import Memory
 from everlite._engine.old_scheduler import Scheduler
 from everlite._engine.policy import Policy
+from everlite._engine.status import Status
 from everlite._native.litert import CompiledModel
 from everlite._speculative.dflash import DFlash
 from everlite._speculative.ngram import Lookup

@@ -7,8 +7,8 @@ from typing import Any, BinaryIO, NoReturn, Self
 
 from numpy.typing import ArrayLike
 
-from everlite._api.results import Status
 from everlite._engine.precedence import PRECEDENCE
+from everlite._engine.status import Status
 from everlite._speech.audio import checked_samples, open_audio
 from everlite._speech.encoder import MOST_ROWS
 from everlite._speech.scheduler import SpeechScheduler
