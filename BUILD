@@ -83,7 +83,9 @@ py_binary(
         args = [file],
         data = glob([
             "examples/*.py",
+            "tests/**/*.py",
             "tests/fixtures/**",
+            "tests/project/surfaces/*",
         ]) + [
             "export/export_model.py",
             "pyproject.toml",
@@ -101,6 +103,7 @@ py_binary(
     for file in glob([
         "tests/cli/test_*.py",
         "tests/export/test_*.py",
+        "tests/project/test_*.py",
         "tests/runtime/test_*.py",
     ])
 ]
