@@ -11,6 +11,7 @@ py_library(
         "@pypi//filelock",
         "@pypi//flatbuffers",
         "@pypi//jinja2",
+        "@pypi//msgspec",
         "@pypi//numpy",
         "@pypi//psutil",
         "@pypi//safetensors",

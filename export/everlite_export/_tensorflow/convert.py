@@ -13,13 +13,13 @@ from tensorflow.compiler.tf2xla.python import xla
 
 import everlite
 from everlite import Error, Rotary
-from everlite._native.litert import stderr_to_log
 from everlite.common import checks
 from everlite.common.errors import file_errors
 from everlite.foreign import importing
 from everlite.format import destination
 from everlite.format.bundle import PathLike
 from everlite.format.layout import MASK_VALUE
+from everlite_export._tensorflow.chatter import stderr_to_log
 from everlite_export._tensorflow.step import Step
 
 _PREFILL = 16

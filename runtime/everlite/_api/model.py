@@ -72,7 +72,7 @@ class Model:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._drafts = {"auto": Choice([Lookup()]), "off": Choice([]), "ngram": Choice([Lookup()], always=True)}
         if manifest.drafter:
-            dflash = DFlash(self._scheduler.executor, manifest.drafter, bundle.folder)
+            dflash = DFlash(self._scheduler.executor, manifest.drafter, bundle)
             self._drafts |= {"auto": Choice([Lookup(), dflash]), "dflash": Choice([dflash], always=True)}
         self._as_draft: weakref.WeakKeyDictionary[Model, Choice] = weakref.WeakKeyDictionary()  # for other models
 

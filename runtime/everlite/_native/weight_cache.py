@@ -15,8 +15,11 @@ from pathlib import Path
 
 from everlite._native import litert
 from everlite.common import files, machine
+from everlite.common.pinned import FileChangedError, PinnedFile
+from everlite.format.bundle import open_bundle
 
 _SLACK = 1.25  # packed weights are a little larger than stored ones
+_SPARE_BYTES = 1 << 20
 _STALE_SECONDS = 7 * 24 * 3600
 
 
@@ -62,11 +65,13 @@ def _prune_stale(packed: Path) -> None:
                 path.unlink()
 
 
-def _pack(graph: Path, folder: Path, name: str, compile_with: Callable[[int], litert.CompiledModel]) -> Path | None:
+def _pack(
+    graph: PinnedFile, folder: Path, name: str, compile_with: Callable[[int], litert.CompiledModel]
+) -> Path | None:
     """Writes a new cache; None if there is no room for one."""
     with files.staging(folder) as staging:
         # XNNPACK aborts the process when a write fails.
-        if shutil.disk_usage(folder).free <= _SLACK * graph.stat().st_size + (1 << 20):
+        if shutil.disk_usage(folder).free <= _SLACK * graph.stamp.size + _SPARE_BYTES:
             return None
         new = staging / "packed"
         with new.open("w+b") as file:
@@ -86,15 +91,19 @@ def compile_cached(
     warm_up: Callable[[litert.CompiledModel], None] = lambda _: None,
     sizes: Mapping[int, int] | None = None,
 ) -> litert.CompiledModel:
-    """Compiles `graph`. `folder` is named after the graph's hash; `warm_up` runs before a new cache is published.
+    """Compiles a bundle's graph, and refuses any but the one whose hash `folder` is named after.
 
+    `warm_up` runs before a new cache is published.
     `sizes` replaces placeholders. They change no weight, so one cache serves every size.
     """
+    file = open_bundle(graph.parent).open(graph.name)
+    if not file.sha256().startswith(folder.name):
+        raise FileChangedError(graph)
     warmed = False
 
-    def compile_with(weight_cache: int | None) -> litert.CompiledModel:
+    def compile_with(weight_cache: int | Path | None) -> litert.CompiledModel:
         nonlocal warmed
-        model = litert.CompiledModel(graph, threads, weight_cache, sizes)
+        model = litert.CompiledModel(file, threads, weight_cache, sizes)
         try:
             if not warmed:
                 warm_up(model)
@@ -107,12 +116,12 @@ def compile_cached(
     name = _name()
     with suppress(OSError):  # with no usable disk, the weights are packed in memory
         _prune_stale(folder.parent)
-        path = _find(folder, name) or _pack(graph, folder, name, compile_with)
+        path = _find(folder, name) or _pack(file, folder, name, compile_with)
         if path:
             _note_use(path)
-            with path.open("rb") as file:
-                model = compile_with(file.fileno())
-                machine.use_huge_pages(file.fileno())
+            stat = path.stat()
+            model = compile_with(path)
+            machine.use_huge_pages(stat)
             return model
-    with machine.releasing_pages(graph.stat()):
+    with machine.releasing_pages(file.stat()):
         return compile_with(None)

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -10,22 +9,19 @@ from everlite._engine.cache import Step
 from everlite._engine.executor import Executor
 from everlite._speculative.guesses import Guesses, likeliest
 from everlite.common.arrays import Array
-from everlite.common.errors import Error
+from everlite.common.pinned import PinnedFile
+from everlite.format.bundle import Bundle
 from everlite.format.layout import Drafter
-from everlite.format.manifest import DRAFT_TOKENS, PREDECESSORS, SUCCESSORS
+from everlite.format.manifest import DRAFT_TOKENS, PREDECESSORS, SUCCESSORS, Manifest
+from everlite.format.tables import Table
 
 _BRANCHES, _MOST_NODES, _FAINTEST = 3, 15, 0.04
 
 
-def _table(path: Path, shape: tuple[int, ...], kind: str) -> Array:
-    """Mapped, since a step reads only a few rows."""
-    try:
-        table: Array = np.load(path, mmap_mode="r")
-        if table.shape == shape and table.dtype.kind == kind:
-            return np.asarray(table)
-    except (OSError, ValueError, EOFError):
-        pass
-    raise Error(f"{path} does not fit its manifest; export the model again")
+def _table(executor: Executor, file: PinnedFile, shape: tuple[int, ...], kind: str) -> Table:
+    table = Table(file, shape, kind)
+    executor.model.on_close(table.close)
+    return table
 
 
 def _tree(ids: list[list[int]], chances: list[list[float]]) -> Guesses:
@@ -46,13 +42,15 @@ def _tree(ids: list[list[int]], chances: list[list[float]]) -> Guesses:
 class DFlash:
     free = False
 
-    def __init__(self, executor: Executor, drafter: Drafter, folder: Path) -> None:
+    def __init__(self, executor: Executor, drafter: Drafter, bundle: Bundle[Manifest]) -> None:
         self._executor, self._top_k = executor, drafter.selector_top_k
         vocabulary, rank = executor.manifest.vocabulary, drafter.selector_rank
         self._ids = np.arange(vocabulary)
         if drafter.vocabulary < vocabulary:
-            self._ids = _table(folder / DRAFT_TOKENS, (drafter.vocabulary,), "i").clip(0, vocabulary - 1)
-        self._codebooks = [_table(folder / n, (vocabulary, rank), "f") for n in (PREDECESSORS, SUCCESSORS) if rank]
+            self._ids = Table(bundle.open(DRAFT_TOKENS), (drafter.vocabulary,), "i")[:].clip(0, vocabulary - 1)
+        self._codebooks = [
+            _table(executor, bundle.open(name), (vocabulary, rank), "f") for name in (PREDECESSORS, SUCCESSORS) if rank
+        ]
 
     def guess(self, steps: Sequence[Step], depths: Sequence[int]) -> list[Guesses]:
         results: list[Guesses] = []

@@ -12,6 +12,10 @@ class Error(Exception):
     """Anything that a user can cause. The message is one line: the cause, then the remedy."""
 
 
+class InvalidValueError(Error, ValueError):
+    """A field of a record has a wrong type or value."""
+
+
 class ContextFullError(Error):
     """The context is full, and the model was loaded with `on_full="error"`."""
 
@@ -30,9 +34,11 @@ class ContextWarning(UserWarning):
 
 def warn(message: str) -> None:
     """A ContextWarning that points at the caller's own line."""
-    level, frame = 1, inspect.currentframe()
+    level = 1
+    frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith("everlite."):
-        level, frame = level + 1, frame.f_back
+        level += 1
+        frame = frame.f_back
     warnings.warn(message, ContextWarning, stacklevel=level)
 
 

@@ -61,7 +61,11 @@ def remove_abandoned(parent: Path) -> None:
 
 @contextmanager
 def staging(parent: Path) -> Iterator[Path]:
-    """A scratch folder in `parent`, to rename finished work out of. Sweeps up after writers that were killed."""
+    """A scratch folder in `parent`, to rename finished work out of. Sweeps up after writers that were killed.
+
+    It belongs to this process. A forked child that leaves the block leaves the folder, and must make its own.
+    """
+    owner = os.getpid()
     parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(parent)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
@@ -71,7 +75,8 @@ def staging(parent: Path) -> Iterator[Path]:
         (folder / _WORK).mkdir()
         yield folder / _WORK
     finally:
-        _remove(folder, lock)
+        if os.getpid() == owner:
+            _remove(folder, lock)
 
 
 def rename(source: Path, target: Path) -> None:

@@ -124,9 +124,9 @@ def drop_written_pages(descriptor: int) -> None:
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def use_huge_pages(descriptor: int) -> None:
+def use_huge_pages(file: os.stat_result) -> None:
     """Each step sweeps the whole file, and in a virtual machine small pages can cost a sixth of the time."""
-    _advise([os.fstat(descriptor)], "MADV_HUGEPAGE")
+    _advise([file], "MADV_HUGEPAGE")
 
 
 @contextmanager

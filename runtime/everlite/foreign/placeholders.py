@@ -5,17 +5,18 @@ import math
 
 from everlite._native import litert, weight_cache
 from everlite.common.errors import Error
+from everlite.common.pinned import FileChangedError
 from everlite.format.bundle import Bundle
 from everlite.format.manifest import GRAPH, Manifest
 from everlite.format.static import Port, StaticGraph, StaticSignature
 
-_SMALLEST = 11
-_SHORTEST_CACHE = 256  # a shorter one saves nothing, and a small prime may divide a weight's size by chance
+_SMALLEST_PRIME = 11
+_SHORTEST_CACHE = 256  # slots. A shorter one saves nothing, and a small prime may divide a weight's size by chance
 _CHUNK = 128  # rows. A chunk is padded whole and must fit the room left, so a long one is seldom of use
 
 
 def is_placeholder(size: int) -> bool:
-    return size >= _SMALLEST and all(size % divisor for divisor in range(2, math.isqrt(size) + 1))
+    return size >= _SMALLEST_PRIME and all(size % divisor for divisor in range(2, math.isqrt(size) + 1))
 
 
 def choose_sizes(graph: StaticGraph, context: int) -> dict[int, int]:
@@ -31,13 +32,19 @@ def choose_sizes(graph: StaticGraph, context: int) -> dict[int, int]:
     return sizes
 
 
+def _replaced(length: int, placeholder: int, size: int) -> int:
+    if length % placeholder:
+        return length
+    return length // placeholder * size
+
+
 def resized(graph: StaticGraph, sizes: dict[int, int]) -> StaticGraph:
     """The graph as LiteRT has it once `sizes` are replaced."""
 
     def port(old: Port) -> Port:
         shape = old.shape
         for placeholder, size in sizes.items():
-            shape = [n if n % placeholder else n // placeholder * size for n in shape]
+            shape = [_replaced(length, placeholder, size) for length in shape]
         return dataclasses.replace(old, shape=shape)
 
     def signature(old: StaticSignature) -> StaticSignature:
@@ -61,10 +68,11 @@ def compile_resized(bundle: Bundle[Manifest], threads: int, sizes: dict[int, int
         decode = graph.signatures["decode"]
         ports = [*decode.inputs.values(), *decode.outputs, *graph.keys, *graph.values]
         tensors = [litert.Tensors.zeros([port.name], port.shape, port.dtype) for port in ports]
-        with litert.stderr_to_log():
-            model.bind("decode", tensors)()
+        model.bind("decode", tensors)()
 
     try:
         return weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads, run_one_step, sizes)
+    except FileChangedError:
+        raise
     except Error:
         return None

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from everlite.common import files, home
 from everlite.common.errors import Error, NewerFormatError, file_errors
+from everlite.common.pinned import PinnedFile
 from everlite.format import manifest
 from everlite.format.manifest import GRAPH, MANIFEST, TEMPLATE, Contents, Manifest, SpeechManifest
 
@@ -25,53 +26,86 @@ class Bundle(Generic[M]):
     def packed_folder(self) -> Path:
         return home.packed_folder(self.manifest.files[GRAPH].sha256)
 
-    def _note(self) -> tuple[Path, bytes]:
-        """Where a passed check is noted, and the note: it changes whenever one of the files does."""
-        folder = os.fsencode(self.folder.resolve())
-        stats = {name: (self.folder / name).stat() for name in [MANIFEST, *self.manifest.files]}
-        stamps = [(name, s.st_size, s.st_ino, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()]
-        name = hashlib.sha256(folder).hexdigest()[:16]
-        return self.packed_folder / f"{name}.checked", folder + b"\0" + repr(stamps).encode()
+    def open(self, name: str) -> PinnedFile:
+        """The file that the manifest lists. Refuses a truncated, altered or replaced one before native code reads it.
 
-    def note_checked(self) -> None:
-        with suppress(OSError):  # with no note, the next load hashes again
-            path, note = self._note()
-            with files.replacing(path) as temporary:
-                temporary.write_bytes(note)
-            home.prune_packed()
+        Read a bundle's files only through this: by the time a path is opened again, it may be another model's.
+        """
+        path = self.folder / name
+        expected = self.manifest.files[name]
+        with file_errors(f"read {path}"):
+            if not path.is_file():
+                raise self._fault(path, "is missing")
+        file = PinnedFile(path)
+        if file.stamp.size != expected.size:
+            raise self._fault(path, f"has {file.stamp.size:,} bytes and should have {expected.size:,}")
+        if self._entry(file) in self._noted():
+            file.known_sha256 = expected.sha256
+        if file.sha256() != expected.sha256:
+            raise self._fault(path, "has been altered")
+        return file
 
     def check(self) -> None:
-        """Refuses a truncated or altered file before native code reads it."""
-        with suppress(OSError):
-            path, note = self._note()
-            if path.read_bytes() == note:
-                return
-        for name, expected in self.manifest.files.items():
-            path = self.folder / name
-            with file_errors(f"read {path}"):
-                if not path.is_file():
-                    fault = "is missing"
-                elif (size := path.stat().st_size) != expected.size:
-                    fault = f"has {size:,} bytes and should have {expected.size:,}"
-                elif files.sha256(path) != expected.sha256:
-                    fault = "has been altered"
-                else:
-                    continue
-            raise Error(f"{path} {fault}; copy or export the model again")
-        self.note_checked()
+        """Checks every file, and notes that they passed, so that none is hashed again until it changes."""
+        entries = [self._entry(self.open(name)) for name in self.manifest.files]
+        if entries != self._noted():
+            self._write_note(entries)
+
+    def note_checked(self) -> None:
+        """For a bundle that this process has just written."""
+        with suppress(Error):
+            entries = [self._entry(PinnedFile(self.folder / name)) for name in self.manifest.files]
+            if not self._is_replaced():
+                self._write_note(entries)
+
+    def _is_replaced(self) -> bool:
+        return manifest.read(self.folder).files != self.manifest.files
+
+    def _fault(self, path: Path, fault: str) -> Error:
+        with suppress(Error):
+            if self._is_replaced():
+                return Error(f"{self.folder} was replaced by another model while it was in use; load it again")
+        return Error(f"{path} {fault}; copy or export the model again")
+
+    def _entry(self, file: PinnedFile) -> bytes:
+        return f"{self.manifest.files[file.path.name].sha256} {tuple(file.stamp)}".encode()
+
+    def _note_path(self) -> Path:
+        """A note is the bundle's folder, then an entry for each file, with zero bytes between them."""
+        name = hashlib.sha256(os.fsencode(self.folder.resolve())).hexdigest()[:16]
+        return self.packed_folder / f"{name}.checked"
+
+    def _noted(self) -> list[bytes]:
+        try:
+            return self._note_path().read_bytes().split(b"\0")[1:]
+        except OSError:
+            return []
+
+    def _write_note(self, entries: list[bytes]) -> None:
+        with suppress(OSError):  # with no note, the next load hashes again
+            with files.replacing(self._note_path()) as temporary:
+                temporary.write_bytes(b"\0".join([os.fsencode(self.folder.resolve()), *entries]))
+            home.prune_packed()
 
 
 def find_bundle(model: PathLike) -> Path | None:
     """The folder of a bundle, given as a path or as a name from `list_bundles`; None if there is none."""
     if not isinstance(model, str | os.PathLike):
         raise Error(f"a model is a path or a name, not {type(model).__name__}")
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises on an unknown user)
-    folder = path if os.path.exists(path) else home.model_folder(os.fspath(model))  # noqa: PTH110
-    return folder if folder and os.path.isfile(folder / MANIFEST) else None  # noqa: PTH113
+    name = os.fsdecode(model)
+    if "\0" in name:
+        return None
+    # pathlib's own methods raise on an unknown user, and on a name that is too long.
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
+    folder = path if os.path.exists(path) else home.model_folder(name)  # noqa: PTH110
+    if folder and os.path.isfile(folder / MANIFEST):  # noqa: PTH113
+        return folder
+    return None
 
 
 def open_bundle(model: PathLike) -> Bundle[Manifest | SpeechManifest]:
-    if not (folder := find_bundle(model)):
+    folder = find_bundle(model)
+    if not folder:
         raise Error(f"{model} is not an exported model (no {MANIFEST}); see `everlite list` and `everlite export`")
     return Bundle(folder, manifest.read(folder))
 

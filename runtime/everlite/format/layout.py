@@ -1,7 +1,10 @@
 """The part of a manifest that describes steps and caches: their shapes, rotations and windows."""
 
+import numbers
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from everlite.common import checks
 from everlite.common.records import require
@@ -11,6 +14,23 @@ MAX_BLOCK = 64
 MASK_VALUE = -1e30  # added to the score of a hidden token; finite, so that no sum of masks is NaN
 _MOST_ROTARY = 1e3  # frequencies and factors in use are near 1 or below it; huge ones would turn keys into NaN
 SMALLEST_SCALE = 1e-30  # added to the largest magnitude of a row of an int8 cache, which is its scale
+_INCOMPLETE = "the rotary frequencies are incomplete"
+_OUT_OF_RANGE = "a rotary frequency or factor is out of range"
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real)
+
+
+def _require_frequencies(name: str, value: Any) -> None:
+    try:
+        frequencies = np.asarray(value)
+    except (ValueError, TypeError):
+        frequencies = np.asarray(None)
+    is_list = frequencies.ndim == 1 and frequencies.dtype.kind in "iuf"
+    require(is_list, f"rotary {name} must be a list of numbers, not {value!r:.40}")
+    require(len(frequencies) > 0, _INCOMPLETE)
+    require(bool((np.abs(frequencies) <= _MOST_ROTARY).all()), _OUT_OF_RANGE)
 
 
 @dataclass(frozen=True)
@@ -23,15 +43,20 @@ class Rotary:
     long_frequencies: list[float] | None = None
 
     def __post_init__(self) -> None:
-        long = self.frequencies if self.long_after is None else self.long_frequencies or []
-        require(0 < len(self.frequencies) == len(long), "the rotary frequencies are incomplete")
-        sane = all(abs(frequency) <= _MOST_ROTARY for frequency in (*self.frequencies, *long))
-        require(sane and 0 < self.factor <= _MOST_ROTARY, "a rotary frequency or factor is out of range")
+        _require_frequencies("frequencies", self.frequencies)
+        require(_is_number(self.factor), f"a rotary factor must be a number, not {self.factor!r:.40}")
+        require(0 < self.factor <= _MOST_ROTARY, _OUT_OF_RANGE)
+        if self.long_after is not None:
+            require(_is_number(self.long_after), f"long_after must be a number, not {self.long_after!r:.40}")
+            _require_frequencies("long_frequencies", self.long_frequencies)
+            assert self.long_frequencies is not None
+            require(len(self.long_frequencies) == len(self.frequencies), _INCOMPLETE)
 
     @classmethod
     def from_base(cls, base: float, channels: int) -> "Rotary":
         """Plain RoPE: `base` is a config's rope_theta, and `channels` the head size, or the part of it that turns."""
-        base, channels = checks.number("base", base, 1, 1e30), checks.integer("channels", channels, 2, 4096)
+        base = checks.number("base", base, 1, 1e30)
+        channels = checks.integer("channels", channels, 2, 4096)
         return cls([base ** (-2 * index / channels) for index in range(channels // 2)])
 
 
@@ -50,7 +75,9 @@ class CacheLayout:
     rotaries: list[Rotary]
 
     def __post_init__(self) -> None:
-        require(0 < self.heads <= 1024 and 0 < self.head_size <= 4096 and bool(self.layers), "the cache has no shape")
+        require(0 < self.heads <= 1024, "heads is out of range")
+        require(0 < self.head_size <= 4096, "head_size is out of range")
+        require(bool(self.layers), "the cache has no layers")
         require(all(2 * len(r.frequencies) <= self.head_size for r in self.rotaries), "too many rotary frequencies")
         for layer in self.layers:
             require(layer.rotary is None or 0 <= layer.rotary < len(self.rotaries), "a layer's rotary is missing")
@@ -59,7 +86,9 @@ class CacheLayout:
     @property
     def slot_bytes(self) -> int:
         """One token's key and value in one layer."""
-        return 2 * self.heads * (self.head_size + 4 if self.dtype == "int8" else 4 * self.head_size)
+        if self.dtype == "int8":
+            return 2 * self.heads * (self.head_size + 4)  # and a float32 scale
+        return 2 * self.heads * self.head_size * 4
 
     @property
     def by_layer(self) -> list[Rotary | None]:
@@ -68,8 +97,10 @@ class CacheLayout:
     @property
     def banks(self) -> dict[int | None, list[int]]:
         """Window -> the layers that have it. They share one mask and one number of slots."""
-        windows = dict.fromkeys(layer.window for layer in self.layers)
-        return {w: [i for i, layer in enumerate(self.layers) if layer.window == w] for w in windows}
+        by_window: dict[int | None, list[int]] = {}
+        for index, layer in enumerate(self.layers):
+            by_window.setdefault(layer.window, []).append(index)
+        return by_window
 
 
 @dataclass(frozen=True)
@@ -100,8 +131,10 @@ class Drafter:
     selector_top_k: int = 0
 
     def __post_init__(self) -> None:
-        require(2 <= self.block <= MAX_BLOCK and 0 <= self.selector_rank <= 4096, "the drafter has no shape")
-        require(bool(self.selector_rank) <= self.selector_top_k <= self.vocabulary, "the selector has no shape")
+        require(2 <= self.block <= MAX_BLOCK, "the drafter's block is out of range")
+        require(0 <= self.selector_rank <= 4096, "the selector's rank is out of range")
+        require(0 <= self.selector_top_k <= self.vocabulary, "the selector's top_k is out of range")
+        require(self.selector_top_k > 0 or not self.selector_rank, "the selector has no candidates")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,12 +15,22 @@ from everlite.format.states import KVSpec, RecurrentSpec, kv_states
 from everlite.format.static import StaticGraph
 
 FORMAT_VERSION = 2  # the newest that is read. A bundle has the oldest that can describe it.
-MANIFEST, GRAPH, TOKENIZER, TEMPLATE = "manifest.json", "model.tflite", "tokenizer.json", "chat_template.jinja"
-EMBEDDER, PIECES = "embedder.tflite", "tokenizer.model"
-DRAFT_TOKENS, PREDECESSORS, SUCCESSORS = "draft_tokens.npy", "predecessors.npy", "successors.npy"
-RATE, HOP, SUBSAMPLING = 16_000, 160, 8  # samples in a second, and in a mel frame; mel frames in an encoder frame
+MANIFEST = "manifest.json"
+GRAPH = "model.tflite"
+TOKENIZER = "tokenizer.json"
+TEMPLATE = "chat_template.jinja"
+EMBEDDER = "embedder.tflite"
+PIECES = "tokenizer.model"
+DRAFT_TOKENS = "draft_tokens.npy"
+PREDECESSORS = "predecessors.npy"
+SUCCESSORS = "successors.npy"
+
+RATE = 16_000  # samples in a second
+HOP = 160  # samples in a mel frame
+SUBSAMPLING = 8  # mel frames in an encoder frame
 FRAME_SECONDS = HOP * SUBSAMPLING / RATE
-MEL_CONTEXT, JOINT_ROWS = 7, 4
+MEL_CONTEXT = 7  # mel frames before a chunk that the subsampling sees
+JOINT_ROWS = 4  # encoder frames in one run of the joint
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,10 @@ class SamplingDefaults:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("temperature", "top_p", "min_p", "repetition_penalty"):
+            require(math.isfinite(getattr(self, name)), f"{name} is not finite")
 
 
 @dataclass(frozen=True)
@@ -75,10 +90,8 @@ class Contents:
     files: dict[str, File]
 
     def __post_init__(self) -> None:
-        require(
-            GRAPH in self.files and bool({TOKENIZER, PIECES} & self.files.keys()),
-            f"it must list {GRAPH} and {TOKENIZER}",
-        )
+        has_tokenizer = TOKENIZER in self.files or PIECES in self.files
+        require(GRAPH in self.files and has_tokenizer, f"it must list {GRAPH} and {TOKENIZER}")
         for name in self.files:
             require(name[:1].isalnum() and not set(name) & set("/\\:\0"), f"{name!r} points outside the bundle")
 
@@ -109,7 +122,8 @@ class Manifest(Contents):
         super().__post_init__()
         if self.learnt_positions:
             object.__setattr__(self, "format_version", 2)
-        require(0 < self.width <= 1 << 16 and 0 < self.vocabulary <= 1 << 22, "the model has no shape")
+        require(0 < self.width <= 1 << 16, "width is out of range")
+        require(0 < self.vocabulary <= 1 << 22, "vocabulary is out of range")
         require(self.max_context > 0, "max_context must be positive")
         require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
         suppressed = [*(self.suppress_tokens or []), *(self.begin_suppress_tokens or [])]
@@ -118,16 +132,26 @@ class Manifest(Contents):
         if self.static:
             require([bank.window for bank in self.banks] == [None], "a static graph has neither windows nor a drafter")
             require(self.static.logits.size == self.vocabulary, "the vocabulary is not that of the graph's logits")
-        if d := self.drafter:
-            require(0 <= d.mask_token < self.vocabulary >= d.vocabulary > 0, "the drafter's vocabulary is wrong")
-            needed = [DRAFT_TOKENS] * (d.vocabulary < self.vocabulary)
-            needed += [PREDECESSORS, SUCCESSORS] if d.selector_rank else []
-            require(self.files.keys() >= set(needed), "it must list the drafter's tables")
+        if self.drafter:
+            self._check_drafter(self.drafter)
+
+    def _check_drafter(self, drafter: Drafter) -> None:
+        require(0 <= drafter.mask_token < self.vocabulary, "the drafter's mask token is out of range")
+        require(0 < drafter.vocabulary <= self.vocabulary, "the drafter's vocabulary is wrong")
+        tables = set()
+        if drafter.vocabulary < self.vocabulary:
+            tables.add(DRAFT_TOKENS)
+        if drafter.selector_rank:
+            tables |= {PREDECESSORS, SUCCESSORS}
+        require(tables <= self.files.keys(), "it must list the drafter's tables")
 
     @property
     def caches(self) -> dict[str, CacheLayout]:
         """By the prefix of their tensors' names."""
-        return {"": self.cache} | ({DRAFTER: self.drafter.cache} if self.drafter else {})
+        caches = {"": self.cache}
+        if self.drafter:
+            caches[DRAFTER] = self.drafter.cache
+        return caches
 
     @property
     def states(self) -> list[KVSpec]:

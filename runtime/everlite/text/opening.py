@@ -1,22 +1,38 @@
 """Opens a bundle's tokenizer, whichever kind it is."""
 
-from everlite.common.files import read_whole
+import warnings
+
+from everlite.common.errors import Error
+from everlite.common.text_files import decode_utf8
 from everlite.format.bundle import Bundle
 from everlite.format.manifest import PIECES, TEMPLATE, TOKENIZER, Manifest, SpeechManifest
 from everlite.text.pieces import PieceTokenizer
 from everlite.text.tokenizer import Tokenizer
 
 
+def _text(bundle: Bundle[Manifest] | Bundle[SpeechManifest], name: str) -> str | None:
+    if name not in bundle.manifest.files:
+        return None
+    content = bundle.open(name).read()
+    try:
+        return decode_utf8(content, bundle.folder / name)
+    except Error as error:  # an export now refuses such a file, but the bundles of early releases must still open
+        warnings.warn(f"{error} in the checkpoint, and export again; until then some letters are lost", stacklevel=2)
+        return content.decode("utf-8-sig", "replace")
+
+
 def open_tokenizer(bundle: Bundle[Manifest] | Bundle[SpeechManifest]) -> Tokenizer:
-    m = bundle.manifest
-    # An export refuses files that are not UTF-8, but early releases copied them, and their bundles must still open.
-    source, template = (
-        read_whole(bundle.folder / name).decode("utf-8-sig", "replace") if name in m.files else None
-        for name in (TOKENIZER, TEMPLATE)
-    )
-    if isinstance(m, SpeechManifest):
-        return Tokenizer(source or "", None, {}, m.vocabulary)
-    rest = template, m.special_tokens, m.vocabulary, m.static.start_token if m.static else None
+    manifest = bundle.manifest
+    source = _text(bundle, TOKENIZER)
+    if isinstance(manifest, SpeechManifest):
+        return Tokenizer(source or "", None, {}, manifest.vocabulary)
+    template = _text(bundle, TEMPLATE)
+    start = None
+    if manifest.static:
+        start = manifest.static.start_token
     if source is None:
-        return PieceTokenizer(read_whole(bundle.folder / PIECES), m.stop_tokens, *rest)
-    return Tokenizer(source, *rest)
+        pieces = bundle.open(PIECES).read()
+        return PieceTokenizer(
+            pieces, manifest.stop_tokens, template, manifest.special_tokens, manifest.vocabulary, start
+        )
+    return Tokenizer(source, template, manifest.special_tokens, manifest.vocabulary, start)
