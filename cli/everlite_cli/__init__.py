@@ -1,1 +1,1 @@
-"""The `everlite` command. It uses only the public names of `everlite` and `everlite_export`."""
+"""The `everlite` command. It uses only the public API of the two other packages, and `everlite.common`."""

@@ -13,7 +13,9 @@ import everlite
 
 Blocks = Iterator[NDArray[np.int16]]
 
-_MOST_BLOCKS, _SILENCE_SECONDS = 7500, 5  # ten minutes of blocks; then how long a microphone may give nothing
+_BLOCK_MILLISECONDS = 80
+_MAX_WAITING_BLOCKS = 7500  # ten minutes
+_SILENCE_SECONDS = 5  # how long a microphone may give nothing
 
 
 def piped() -> Blocks:
@@ -35,8 +37,11 @@ def microphone() -> Iterator[tuple[int, Blocks]]:
         raise everlite.Error("there is no microphone without PortAudio; install it (Debian: libportaudio2)") from None
     waiting: queue.Queue[Any] = queue.Queue()
 
+    def hear(samples: NDArray[np.int16], *_: object) -> None:
+        waiting.put(samples[:, 0].copy())
+
     def blocks() -> Blocks:
-        while waiting.qsize() < _MOST_BLOCKS:
+        while waiting.qsize() < _MAX_WAITING_BLOCKS:
             try:
                 yield waiting.get(timeout=_SILENCE_SECONDS)
             except queue.Empty:
@@ -45,8 +50,8 @@ def microphone() -> Iterator[tuple[int, Blocks]]:
 
     try:
         rate = round(sounddevice.query_devices(kind="input")["default_samplerate"])
-        settings = {"samplerate": rate, "blocksize": rate * 80 // 1000, "channels": 1, "dtype": "int16"}
-        with sounddevice.InputStream(**settings, callback=lambda data, *_: waiting.put(data[:, 0].copy())):
+        size = rate * _BLOCK_MILLISECONDS // 1000
+        with sounddevice.InputStream(samplerate=rate, blocksize=size, channels=1, dtype="int16", callback=hear):
             yield rate, blocks()
     except sounddevice.PortAudioError as error:
         raise everlite.Error(f"there is no microphone that can be opened ({error})") from None

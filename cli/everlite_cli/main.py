@@ -36,7 +36,9 @@ def _fail(message: str) -> NoReturn:
 
 def _suggest(word: str, choices: list[str]) -> str:
     close = difflib.get_close_matches(word, choices, n=1)
-    return f"did you mean {close[0]}? " if close else ""
+    if not close:
+        return ""
+    return f"did you mean {close[0]}? "
 
 
 def _parse(name: str, values: flags.FlagValues, argv: list[str]) -> list[str]:
@@ -46,7 +48,8 @@ def _parse(name: str, values: flags.FlagValues, argv: list[str]) -> list[str]:
         return list(values([name, *(usage.with_underscores(argv))])[1:])
     except flags.UnrecognizedFlagError as error:
         known = [usage.spelled(flag) for flag in values]
-        _fail(f"unknown flag {usage.spelled(error.flagname)}; {_suggest(usage.spelled(error.flagname), known)}{hint}")
+        unknown = usage.spelled(error.flagname)
+        _fail(f"unknown flag {unknown}; {_suggest(unknown, known)}{hint}")
     except flags.Error as error:
         _fail(f"{error}. {hint}")
 
@@ -54,16 +57,21 @@ def _parse(name: str, values: flags.FlagValues, argv: list[str]) -> list[str]:
 def _set_up_streams(verbose: bool) -> None:
     sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # it is None if it was closed
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a pipe gets UTF-8; a terminal gets what it can show
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+        if not isinstance(stream, io.TextIOWrapper):
+            continue
+        if not stream.isatty():  # a pipe gets UTF-8; a terminal gets what it can show
+            stream.reconfigure(encoding="utf-8")
+        stream.reconfigure(errors="replace")
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         print(f"everlite: warning: {message}", file=sys.stderr)
 
     warnings.showwarning = show
     absl_logging.set_verbosity(absl_logging.WARNING)
-    logging.getLogger("everlite").setLevel(logging.DEBUG if verbose else logging.WARNING)
-    if not verbose:
+    if verbose:
+        logging.getLogger("everlite").setLevel(logging.DEBUG)
+    else:
+        logging.getLogger("everlite").setLevel(logging.WARNING)
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
         logging.getLogger("huggingface_hub").propagate = False
 
@@ -114,7 +122,10 @@ def _main(argv: list[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would fail again as it flushes at exit
         if pipes.reader_left(error):  # the reader has what it wanted, as with `| head`
             sys.exit(141)
-        _fail(f"{error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
+        message = str(error.strerror or error)
+        if error.filename:
+            message += f": {error.filename}"
+        _fail(message)
 
 
 def main() -> None:

@@ -11,13 +11,17 @@ import everlite
 import everlite_export
 
 _DRAFTS = ("auto", "off", "ngram", "dflash")
+_COMMAND_FOR_KIND = {"text": "run", "speech": "transcribe"}
 
 
 def define_loading(values: flags.FlagValues) -> None:
-    context = "Most tokens held at once. Default: 2048, or the model's limit if that is lower."
+    context = "Most tokens in the KV cache. Default: 2048, or the model's limit if that is lower."
     flags.DEFINE_integer("context", None, context, short_name="c", flag_values=values)
-    flags.DEFINE_integer("keep", 4, "First tokens that are never dropped.", flag_values=values)
-    drop = "Tokens dropped each time the context is full. Default: a sixteenth of the context."
+    flags.DEFINE_integer("keep", 4, "Attention sinks: first tokens that are never dropped.", flag_values=values)
+    drop = (
+        "Tokens dropped each time the context is full. Default: a sixteenth of the context; for another exporter's file"
+        " whose rotary settings are unknown, half of what follows --keep."
+    )
     flags.DEFINE_integer("drop", None, drop, flag_values=values)
     flags.DEFINE_string("on_full", "evict", "What a full context does: evict, or error.", flag_values=values)
     source = "For a .litertlm, .task or .tflite file: the checkpoint that it came from. Evictions are then quick."
@@ -43,7 +47,7 @@ def define_threads(values: flags.FlagValues) -> None:
 
 
 def define_draft(values: flags.FlagValues) -> None:
-    text = "Where draft tokens come from: auto, off, ngram, dflash, or a smaller MODEL with the same tokenizer."
+    text = "Drafts for speculative decoding: auto, off, ngram, dflash, or a smaller MODEL with the same tokenizer."
     flags.DEFINE_string("draft", "auto", text, flag_values=values)
 
 
@@ -54,7 +58,9 @@ def draft(values: flags.FlagValues, stack: ExitStack) -> str | everlite.Model:
     if "/" not in values.draft and not Path(values.draft).exists():
         raise everlite.Error(f"--draft must be {', '.join(_DRAFTS)} or a model, not {values.draft!r:.40}")
     bundle = of_kind("text", values.draft)
-    context = values.context and min(values.context, everlite.describe_bundle(bundle).max_context)
+    context = values.context
+    if context:
+        context = min(context, everlite.describe_bundle(bundle).max_context)
     return stack.enter_context(everlite.load(bundle, context, threads=values.threads))
 
 
@@ -63,7 +69,8 @@ def resolve(model: str, tokenizer: str | None = None, revision: str | None = Non
     if revision is None:
         if os.path.isfile(model):  # noqa: PTH113 (pathlib's raises on a name that is too long)
             return everlite.import_model(model, tokenizer)
-        if bundle := everlite.find_bundle(model):
+        bundle = everlite.find_bundle(model)
+        if bundle:
             return bundle
     elif os.path.exists(model):  # noqa: PTH110
         raise everlite.Error(f"--revision is for a hub id, and {model} is on this machine")
@@ -81,8 +88,9 @@ def split_weights(model: str) -> tuple[str, str]:
 
 def of_kind(kind: str, model: str, tokenizer: str | None = None, revision: str | None = None) -> Path:
     bundle = resolve(model, tokenizer, revision)
-    if (found := everlite.describe_bundle(bundle).kind) != kind:
-        raise everlite.Error(f"{model} is a {found} model; use `everlite {'run' if found == 'text' else 'transcribe'}`")
+    found = everlite.describe_bundle(bundle).kind
+    if found != kind:
+        raise everlite.Error(f"{model} is a {found} model; use `everlite {_COMMAND_FOR_KIND[found]}`")
     return bundle
 
 

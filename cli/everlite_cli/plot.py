@@ -5,9 +5,16 @@ from html import escape
 
 import numpy as np
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 760, 360, 60, 735, 45, 310
+# The picture, and the edges of the plot within it, in pixels.
+_WIDTH = 760
+_HEIGHT = 360
+_LEFT = 60
+_RIGHT = 735
+_TOP = 45
+_BOTTOM = 310
+
 _COLOURS = ["#1d6fd1", "#d9480f", "#2b8a3e"]
-_POINTS = 48
+_POINTS = 48  # on each line
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -31,14 +38,15 @@ def loss_by_position(positions: Sequence[int], series: Mapping[str, Sequence[flo
     up = _ticks(min(map(min, lines.values())), max(map(max, lines.values())))
 
     def at(x: float, y: float) -> tuple[float, float]:
-        return np.interp(x, across[:: len(across) - 1], [_LEFT, _RIGHT]), np.interp(
-            y, up[:: len(up) - 1], [_BOTTOM, _TOP]
-        )
+        column = np.interp(x, [across[0], across[-1]], [_LEFT, _RIGHT])
+        row = np.interp(y, [up[0], up[-1]], [_BOTTOM, _TOP])
+        return column, row
 
     parts = [f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>']
     for value in up:
         y = at(0, value)[1]
-        parts += [f'<path d="M{_LEFT} {y:.0f}H{_RIGHT}" stroke="#ddd"/>', _text(_LEFT - 8, y + 4, f"{value:g}", "end")]
+        parts.append(f'<path d="M{_LEFT} {y:.0f}H{_RIGHT}" stroke="#ddd"/>')
+        parts.append(_text(_LEFT - 8, y + 4, f"{value:g}", "end"))
     parts += [_text(at(value, 0)[0], _BOTTOM + 18, f"{value:,.10g}") for value in across]
     parts.append(_text((_LEFT + _RIGHT) / 2, _HEIGHT - 10, "Position, in tokens"))
     parts.append(_text(-(_TOP + _BOTTOM) / 2, 18, "Mean loss, in nats", extra='transform="rotate(-90)"'))

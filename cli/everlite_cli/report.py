@@ -6,6 +6,9 @@ from pathlib import Path
 
 from absl import flags
 
+from everlite.common import files
+from everlite.common.errors import file_errors
+
 
 def define_json(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("json", False, "Print JSON.", flag_values=values)
@@ -14,7 +17,11 @@ def define_json(values: flags.FlagValues) -> None:
 def _cell(value: object) -> str:
     if isinstance(value, Mapping):
         return ", ".join(f"{key} {_cell(item)}" for key, item in value.items())
-    return f"{value:.5g}" if isinstance(value, float) else "-" if value is None else str(value)
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    if value is None:
+        return "-"
+    return str(value)
 
 
 def _print_table(table: Sequence[Sequence[str]]) -> None:
@@ -40,9 +47,5 @@ def rows(records: Sequence[Mapping[str, object]], as_json: bool) -> None:
 
 def write_file(path: Path, text: str) -> None:
     """Whole, or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    with file_errors(f"write {path}"), files.replacing(path) as partial:
         partial.write_text(text, "utf-8", "replace")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

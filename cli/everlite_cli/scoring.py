@@ -27,7 +27,8 @@ class Scores:
         result["perplexity"] = float(np.exp(np.mean(self.losses)))
         if self.divergences:
             result["reference_perplexity"] = float(np.exp(np.mean(self.reference_losses)))
-            result["kl"], result["kl_error"] = float(np.mean(self.divergences)), _standard_error(self.divergences)
+            result["kl"] = float(np.mean(self.divergences))
+            result["kl_error"] = _standard_error(self.divergences)
             result["same_top_token"] = float(np.mean(self.agreements))
         return result
 
@@ -36,7 +37,8 @@ def _standard_error(values: Sequence[float]) -> float | None:
     count = len(values) // _ERROR_BLOCK
     if count < 2:
         return None
-    return float(np.std([block.mean() for block in np.array_split(np.array(values), count)], ddof=1)) / math.sqrt(count)
+    means = [block.mean() for block in np.array_split(np.array(values), count)]
+    return float(np.std(means, ddof=1)) / math.sqrt(count)
 
 
 def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:

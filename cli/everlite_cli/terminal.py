@@ -9,7 +9,9 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must 
 
 
 def show(text: str) -> None:
-    print(_CONTROLS.sub("", text) if sys.stdout.isatty() else text, end="", flush=True)
+    if sys.stdout.isatty():
+        text = _CONTROLS.sub("", text)
+    print(text, end="", flush=True)
 
 
 def show_answer(stream: everlite.Stream, quiet: bool) -> None:
@@ -35,8 +37,10 @@ def _summary(stats: everlite.Stats, cut_short: bool) -> str:
     ]
     if stats.drafted:
         parts.append(f"{stats.accepted} of {stats.drafted} drafted tokens accepted")
-    if stats.evictions:
-        parts.append(f"{stats.evictions} eviction{'s' * (stats.evictions > 1)}")
+    if stats.evictions == 1:
+        parts.append("1 eviction")
+    elif stats.evictions:
+        parts.append(f"{stats.evictions} evictions")
     if cut_short:
         parts.append("stopped at the limit of -n")
     return f"[{', '.join(parts)}]"

@@ -17,21 +17,42 @@ def _clock(seconds: float, point: str) -> str:
     return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{thousandths:03}"
 
 
+def _cue_times(transcript: everlite.Transcript, index: int, point: str) -> str:
+    segment = transcript.segments[index]
+    latest_end = transcript.seconds
+    if index + 1 < len(transcript.segments):
+        latest_end = transcript.segments[index + 1].start
+    end = max(segment.end, min(segment.start + _SHORTEST_CUE, latest_end))
+    return f"{_clock(segment.start, point)} --> {_clock(end, point)}"
+
+
+def _vtt(transcript: everlite.Transcript) -> str:
+    cues = ["WEBVTT\n"]
+    for index, segment in enumerate(transcript.segments):
+        text = html.escape(segment.text, quote=False)
+        if segment.speaker:
+            text = f"<v {html.escape(segment.speaker, quote=False)}>{text}"
+        cues.append(f"{_cue_times(transcript, index, '.')}\n{text}\n")
+    return "\n".join(cues)
+
+
+def _srt(transcript: everlite.Transcript) -> str:
+    cues = []
+    for index, segment in enumerate(transcript.segments):
+        text = segment.text
+        if segment.speaker:
+            text = f"{segment.speaker}: {text}"
+        # SRT has no escapes, so an invisible joiner breaks what players would read as a tag or a time.
+        text = text.replace("<", "<\u2060").replace("{\\", "{\u2060\\").replace("-->", "--\u2060>")
+        cues.append(f"{index + 1}\n{_cue_times(transcript, index, ',')}\n{text}\n")
+    return "\n".join(cues)
+
+
 def subtitles(transcript: everlite.Transcript, kind: str) -> str:
     """`kind` is srt or vtt. Neither may take the words for markup."""
-    cues, point, segments = [], "," if kind == "srt" else ".", transcript.segments
-    for number, segment in enumerate(segments, 1):
-        room = segments[number].start if number < len(segments) else transcript.seconds
-        end = max(segment.end, min(segment.start + _SHORTEST_CUE, room))
-        times = f"{_clock(segment.start, point)} --> {_clock(end, point)}"
-        if kind == "vtt":
-            voice = f"<v {html.escape(segment.speaker, False)}>" if segment.speaker else ""
-            cues.append(f"{times}\n{voice}{html.escape(segment.text, False)}\n")
-        else:  # SRT has no escapes, so an invisible joiner breaks what players would read as a tag or a time
-            text = f"{segment.speaker}: {segment.text}" if segment.speaker else segment.text
-            text = text.replace("<", "<\u2060").replace("{\\", "{\u2060\\").replace("-->", "--\u2060>")
-            cues.append(f"{number}\n{times}\n{text}\n")
-    return "\n".join(["WEBVTT\n", *cues] if kind == "vtt" else cues)
+    if kind == "vtt":
+        return _vtt(transcript)
+    return _srt(transcript)
 
 
 def _seglst(session: str, segment: everlite.Span) -> dict[str, Any]:
@@ -45,7 +66,9 @@ def formatted(name: str, transcript: everlite.Transcript, kind: str) -> str:
         return json.dumps({"file": name, **dataclasses.asdict(transcript)}, ensure_ascii=False) + "\n"
     if kind == "seglst":
         return seglst({name: transcript})
-    return transcript.text + "\n" if kind == "text" else subtitles(transcript, kind)
+    if kind == "text":
+        return transcript.text + "\n"
+    return subtitles(transcript, kind)
 
 
 def seglst(transcripts: Mapping[str, everlite.Transcript]) -> str:

@@ -8,7 +8,9 @@ from absl import flags
 
 
 def spelled(name: str) -> str:
-    return f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
+    if len(name) == 1:
+        return f"-{name}"
+    return f"--{name.replace('_', '-')}"
 
 
 def with_underscores(argv: list[str]) -> Iterator[str]:
@@ -18,31 +20,34 @@ def with_underscores(argv: list[str]) -> Iterator[str]:
             yield from argv[index:]
             return
         name, equals, value = word[2:].partition("=")
-        if name == "calibrate" and value.lower() not in (
-            "",
-            "true",
-            "false",
-        ):  # absl has no flag with an optional value
-            yield from ("--calibrate", value)
-            continue
-        is_flag = word.startswith("--") and name[:1].isalpha() and name.replace("-", "_").isidentifier()
-        yield f"--{name.replace('-', '_')}{equals}{value}" if is_flag else word
+        underscored = name.replace("-", "_")
+        if name == "calibrate" and value.lower() not in ("", "true", "false"):
+            yield "--calibrate"  # absl has no flag with an optional value
+            yield value
+        elif word.startswith("--") and name[:1].isalpha() and underscored.isidentifier():
+            yield f"--{underscored}{equals}{value}"
+        else:
+            yield word
 
 
 def accepts(usage: str, count: int) -> bool:
     """Whether that many arguments fit a usage such as `MODEL [PROMPT]` or `MODEL...`."""
     words = usage.split()
-    return sum(not word.startswith("[") for word in words) <= count and (count <= len(words) or "..." in usage)
+    required = [word for word in words if not word.startswith("[")]
+    if count < len(required):
+        return False
+    return count <= len(words) or "..." in usage
 
 
 def _table(rows: Mapping[str, str]) -> str:
-    indent, width = max(map(len, rows)) + 4, min(shutil.get_terminal_size().columns, 110)
-    return "\n".join(
-        textwrap.fill(
-            text, max(width, indent + 20), initial_indent=f"  {key}".ljust(indent), subsequent_indent=" " * indent
-        )
-        for key, text in rows.items()
-    )
+    indent = max(map(len, rows)) + 4
+    columns = min(shutil.get_terminal_size().columns, 110)
+    width = max(columns, indent + 20)
+    lines = []
+    for key, text in rows.items():
+        heading = f"  {key}".ljust(indent)
+        lines.append(textwrap.fill(text, width, initial_indent=heading, subsequent_indent=" " * indent))
+    return "\n".join(lines)
 
 
 def overview(commands: Mapping[str, str]) -> str:
@@ -54,6 +59,7 @@ def command_help(name: str, usage: str, summary: str, values: flags.FlagValues) 
     rows = {}
     for flag in dict.fromkeys(values[key] for key in values):
         names = ", ".join(spelled(n) for n in (flag.short_name, flag.name) if n)
-        default = "" if flag.default in (None, []) or flag.boolean else f" Default: {flag.default_unparsed}."
-        rows[names] = flag.help.split(";\n    repeat this")[0] + default
+        rows[names] = flag.help.split(";\n    repeat this")[0]
+        if flag.default not in (None, []) and not flag.boolean:
+            rows[names] += f" Default: {flag.default_unparsed}."
     return f"usage: everlite {name} {usage} [flags]\n\n{summary.strip()}\n\n{_table(rows)}"

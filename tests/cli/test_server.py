@@ -61,7 +61,7 @@ def test_whole_and_streamed_replies_equal_the_python_api(chat, local):
 def test_choices_differ_repeat_with_their_seed_and_read_their_prompt_once(server, chat, local):
     messages, rows = tiny.user("y" * 70), server.metric("rows_total")
     reply = chat(messages, n=3, seed=10, temperature=1, max_tokens=8, logit_bias=LETTERS)
-    assert server.metric("rows_total") - rows <= 90 + 3 * 8
+    assert 70 <= server.metric("rows_total") - rows <= 90 + 3 * 8
     expected = [local.generate(messages, 8, seed=seed, temperature=1, logit_bias=LETTERS).text for seed in (10, 11, 12)]
     assert [choice.message.content for choice in reply.choices] == expected
     assert (len(set(expected)), reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 90, 24)
@@ -74,7 +74,7 @@ def test_stop_and_logprobs(chat, local):
         [e.logprob for e in expected.logprobs], abs=1e-4
     )
     assert bytes(byte for entry in choice.logprobs.content for byte in entry.bytes).decode() == expected.text
-    assert all(len(entry.top_logprobs) == 2 for entry in choice.logprobs.content)
+    assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [2] * 12
     stopped = chat(logit_bias=LETTERS, stop=expected.text[5:9]).choices[0]
     assert (stopped.message.content, stopped.finish_reason) == (expected.text.partition(expected.text[5:9])[0], "stop")
 
@@ -116,6 +116,14 @@ def test_response_format(server, chat, bundle):
     assert chat(response_format={"type": "json_object"}, logit_bias={ord("}"): 50}).choices[0].message.content == "{}"
 
 
+def test_draft_overrides_the_servers_default(server):
+    body = {"messages": HELLO, "max_tokens": 2}
+    assert server.ask(CHAT, body | {"draft": "ngram"})[0] == 200
+    status, text, _ = server.ask(CHAT, body | {"draft": "dflash"})
+    assert status == 400
+    assert "drafter" in text
+
+
 def test_many_clients_get_what_each_would_alone(chat, local):
     def ask(seed):
         return chat(tiny.user(f"number {seed}"), seed=seed, temperature=1, max_tokens=120).choices[0].message.content
@@ -135,7 +143,7 @@ def test_many_clients_get_what_each_would_alone(chat, local):
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "pirate", "content": "x"}]}, 400, "messages.0.role"),
         ({"messages": tiny.user([{"type": "image_url", "image_url": {"url": "x"}}])}, 400, "must be text"),
-        ({"messages": tiny.user("\ud800")}, 400, ""),
+        ({"messages": tiny.user("\ud800")}, 400, "not valid Unicode"),
         ({"messages": tiny.user(""), "stream": True}, 400, "empty"),
         ({"model": "../other"}, 404, "no model '../other'"),
         ({"max_tokens": 0}, 400, "max_tokens"),
@@ -152,7 +160,7 @@ def test_many_clients_get_what_each_would_alone(chat, local):
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, 400, "schema"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "does not support tools"),
         ({"tool_choice": "required"}, 400, "not in tools"),
-        ({"chat_template_kwargs": {"bos_token": "\ud800"}}, 400, ""),
+        ({"chat_template_kwargs": {"bos_token": "\ud800"}}, 400, "chat_template_kwargs.bos_token"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

@@ -17,4 +17,4 @@ def refused(*arguments, saying, **options):
     done = everlite(*arguments, status=2, **options)
     assert done.stdout == ""
     assert len(done.stderr.splitlines()) == 1, done.stderr
-    assert saying in done.stderr
+    assert saying and saying in done.stderr

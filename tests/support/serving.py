@@ -35,7 +35,10 @@ class Server:
         return response.status, response.read().decode(), response.headers
 
     def metric(self, name):
-        return sum(map(float, re.findall(rf"^everlite_{name}{{.*}} (\S+)$", self.ask("/metrics")[1], re.MULTILINE)))
+        """The sum over its labels."""
+        samples = re.findall(rf"^everlite_{name}{{.*}} (\S+)$", self.ask("/metrics")[1], re.MULTILINE)
+        assert samples, f"there is no metric {name}"
+        return sum(map(float, samples))
 
     def until(self, name, value):
         for _ in range(3000):

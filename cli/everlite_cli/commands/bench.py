@@ -24,19 +24,24 @@ def define(values: flags.FlagValues) -> None:
     report.define_json(values)
 
 
-def run(values: flags.FlagValues, arguments: list[str]) -> None:
-    lengths = [int(n) if n.isdecimal() and len(n) < 8 else 0 for n in values.prompt_tokens]
-    if not lengths or not all(lengths):
+def _lengths(words: list[str]) -> list[int]:
+    lengths = [int(word) for word in words if word.isdecimal() and len(word) < 8]
+    if not words or len(lengths) < len(words) or 0 in lengths:
         raise everlite.Error("--prompt-tokens must be lengths from 1 to 9999999, such as 128,512")
+    return lengths
+
+
+def run(values: flags.FlagValues, arguments: list[str]) -> None:
+    lengths = _lengths(values.prompt_tokens)
     warnings.simplefilter("ignore", everlite.ContextWarning)
     with models.load(arguments[0], values) as model:
-        vocabulary, random = everlite.describe_bundle(model.path).vocabulary, np.random.default_rng(0)
+        vocabulary = everlite.describe_bundle(model.path).vocabulary
+        random = np.random.default_rng(0)
 
         def measure(length: int, tokens: int) -> everlite.Stats:
             prompt = random.integers(vocabulary, size=length).tolist()
-            return (
-                model.session().generate(prompt, tokens + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats
-            )
+            result = model.session().generate(prompt, tokens + 1, temperature=0, ignore_stop_tokens=True, draft="off")
+            return result.stats
 
         measure(2, 1)  # brings the weights into memory
         results: dict[int, list[everlite.Stats]] = {length: [] for length in lengths}

@@ -35,50 +35,83 @@ def define(values: flags.FlagValues) -> None:
 
 
 def _pieces(model: everlite.Model, text: str, values: flags.FlagValues) -> list[list[int]]:
-    ids = model.tokenizer.encode(text)[
-        : values.max_tokens or (None if values.stream else _DEFAULT_PIECES * values.piece)
-    ]
-    size = max(len(ids), 2) if values.stream else values.piece
+    ids = model.tokenizer.encode(text)
+    if values.stream:
+        ids = ids[: values.max_tokens]
+        size = max(len(ids), 2)
+        remedy = "give a longer one"
+    else:
+        ids = ids[: values.max_tokens or _DEFAULT_PIECES * values.piece]
+        size = values.piece
+        remedy = "give more, lower --piece, or use --stream"
     if len(ids) < size:
-        remedy = "give a longer one" if values.stream else "give more, lower --piece, or use --stream"
         raise everlite.Error(f"the text has {len(ids)} tokens, and at least {size} are needed; {remedy}")
-    # A model that expects BOS gets it in place of the first token of every piece.
-    bos = ids[:1] if ids[:1] == model.tokenizer.encode("")[:1] else []
-    return [bos + ids[at + len(bos) : at + size] for at in range(0, len(ids) - size + 1, size)]
+    pieces = [ids[at : at + size] for at in range(0, len(ids) - size + 1, size)]
+    if ids[:1] == model.tokenizer.encode("")[:1]:  # a model that expects BOS gets it at the start of every piece
+        for piece in pieces:
+            piece[0] = ids[0]
+    return pieces
 
 
-def _label(model: everlite.Model, is_reference: bool) -> str:
+def _read(files: list[str]) -> str:
+    if files in ([], ["-"]):
+        return everlite.read_text(sys.stdin.buffer)
+    return everlite.read_text(files[0])
+
+
+def _check_picture(picture: Path) -> None:
+    if picture.suffix.lower() != ".svg" or not picture.parent.is_dir():
+        raise everlite.Error(f"--plot must name an .svg file in a folder that exists, not {picture}")
+
+
+def _load_reference(name: str, values: flags.FlagValues) -> everlite.Model:
+    reference = values.reference or name
+    changes = {}
+    if values.reference_keep is not None:
+        changes["keep"] = values.reference_keep
+    if models.split_weights(reference)[0] != models.split_weights(name)[0]:
+        changes["revision"] = None  # --revision is of MODEL's checkpoint
+    return models.load(reference, values, **changes)
+
+
+def _check_tokenizers(loaded: list[everlite.Model], sample: str) -> None:
+    """Another exporter's file may add a start token of its own, so special tokens are left out."""
+    encodings = {tuple(model.tokenizer.encode(sample, add_special_tokens=False)) for model in loaded}
+    vocabularies = {everlite.describe_bundle(model.path).vocabulary for model in loaded}
+    if len(encodings) > 1 or len(vocabularies) > 1:
+        raise everlite.Error("the reference has another tokenizer; compare exports of the same checkpoint")
+
+
+def _label(model: everlite.Model) -> str:
     info = everlite.describe_bundle(model.path)
-    label = f"{info.source.split('/')[-1]}, {info.options['weights']}, keep {model.keep}"
-    return f"{label} (reference)" if is_reference else label
+    return f"{info.source.split('/')[-1]}, {info.options['weights']}, keep {model.keep}"
+
+
+def _draw(picture: Path, loaded: list[everlite.Model], scores: scoring.Scores) -> None:
+    series = {_label(loaded[0]): scores.losses}
+    if len(loaded) > 1:
+        series[f"{_label(loaded[1])} (reference)"] = scores.reference_losses
+    report.write_file(picture, plot.loss_by_position(scores.positions, series))
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     name, *files = arguments
     if not files and sys.stdin.isatty():
         raise everlite.Error("there is no text to score; name a file, or pipe one in")
-    picture = Path(values.plot) if values.plot else None
-    if picture and (picture.suffix.lower() != ".svg" or not picture.parent.is_dir()):
-        raise everlite.Error(f"--plot must name an .svg file in a folder that exists, not {picture}")
-    text = everlite.read_text(files[0] if files and files != ["-"] else sys.stdin.buffer)
+    if values.plot:
+        _check_picture(Path(values.plot))
+    text = _read(files)
+    scores = scoring.Scores()
     with ExitStack() as stack:
-        keep = values.keep if values.reference_keep is None else values.reference_keep
         loaded = [stack.enter_context(models.load(name, values))]
         if values.reference or values.reference_keep is not None:
-            reference = values.reference or name
-            same_checkpoint = models.split_weights(reference)[0] == models.split_weights(name)[0]
-            revision = values.revision if same_checkpoint else None
-            loaded.append(stack.enter_context(models.load(reference, values, keep=keep, revision=revision)))
-        # Another exporter's file may add a start token of its own. Both models read the reference's ids.
-        samples = [m.tokenizer.encode(text[:10_000], add_special_tokens=False) for m in loaded]
-        if samples[0] != samples[-1] or len({everlite.describe_bundle(m.path).vocabulary for m in loaded}) > 1:
-            raise everlite.Error("the reference has another tokenizer; compare exports of the same checkpoint")
-        pieces, scores = _pieces(loaded[-1], text, values), scoring.Scores()
+            loaded.append(stack.enter_context(_load_reference(name, values)))
+        _check_tokenizers(loaded, text[:10_000])
+        pieces = _pieces(loaded[-1], text, values)  # both models read the reference's ids
         with tqdm(desc="Scoring", total=sum(map(len, pieces)), unit=" tokens", leave=False, disable=None) as progress:
             for piece in pieces:
-                scoring.score(scores, loaded, piece, 0 if values.stream else len(piece) // 2, progress.update)
+                skip = 0 if values.stream else len(piece) // 2
+                scoring.score(scores, loaded, piece, skip, progress.update)
     report.record(scores.summary(), values.json)
-    if picture:
-        losses = [scores.losses, scores.reference_losses]
-        series = {_label(model, bool(i)): losses[i] for i, model in enumerate(loaded)}
-        report.write_file(picture, plot.loss_by_position(scores.positions, series))
+    if values.plot:
+        _draw(Path(values.plot), loaded, scores)

@@ -16,25 +16,28 @@ def define(values: flags.FlagValues) -> None:
     here: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_string("output", None, "The bundle's folder. Default: in EVERLITE_HOME.", short_name="o", **here)
     flags.DEFINE_string("format", "bundle", "Or litertlm, for one file that LiteRT-LM runs; -o then names it.", **here)
-    flags.DEFINE_integer("context", None, "The cache's length in a litertlm. Default: 2048.", short_name="c", **here)
+    flags.DEFINE_integer("context", None, "Tokens in a litertlm's KV cache. Default: 2048.", short_name="c", **here)
     flags.DEFINE_string("weights", "int8", "The type of the weights: float32, int8 or int4.", **here)
-    cache = "The type of the cache: float32 or int8. Default: int8, unless the weights are float32."
+    cache = "The type of the KV cache: float32 or int8. Default: int8, unless the weights are float32."
     flags.DEFINE_string("cache", None, cache, **here)
     calibrate = "Round with the help of TEXT, or of text that the model writes. int4 does unless given --nocalibrate."
     flags.DEFINE_bool("calibrate", None, calibrate, **here)
     flags.DEFINE_string("lora", None, "A PEFT adapter to merge in: a hub id or a folder.", **here)
-    flags.DEFINE_string("drafter", None, "A DFlash drafter for MODEL: a hub id or a folder.", **here)
+    flags.DEFINE_string("drafter", None, "A DFlash drafter, for speculative decoding: a hub id or a folder.", **here)
     flags.DEFINE_list("drafter_without", [], "Parts of the drafter to switch off: norms, gate, windows.", **here)
     models.define_revision(values)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
-    model, *text = arguments
-    if text and os.path.isfile(model):  # noqa: PTH113 (`--calibrate TEXT` came first)
-        model, text = text[-1], [model, *text[:-1]]
-    if len(text) > bool(values.calibrate):
-        raise everlite.Error(f"there is one argument too many, {text[-1]!r}; the output folder goes after -o")
-    calibrate = text[0] if text else values.calibrate
+    if len(arguments) > 1 and os.path.isfile(arguments[0]):  # noqa: PTH113 (`--calibrate TEXT` came first)
+        *texts, model = arguments
+    else:
+        model, *texts = arguments
+    calibrate = values.calibrate
+    if len(texts) > 1 or (texts and not calibrate):
+        raise everlite.Error(f"there is one argument too many, {texts[-1]!r}; the output folder goes after -o")
+    if texts:
+        calibrate = texts[0]
     options = {
         name: values[name].value
         for name in ("weights", "cache", "lora", "drafter", "drafter_without", "format", "context", "revision")

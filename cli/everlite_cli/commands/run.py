@@ -59,47 +59,81 @@ def _waiting_text() -> str:
     return everlite.read_text(sys.stdin.buffer)
 
 
+def _prompt(words: list[str], raw: bool) -> str:
+    """Standard input, then PROMPT."""
+    prompts = [word for word in words if word != "-"]
+    must_read = "-" in words or not prompts
+    piped = everlite.read_text(sys.stdin.buffer) if must_read else _waiting_text()
+    if not raw:
+        piped = piped.rstrip("\n")
+    text = "\n\n".join(part for part in (piped, *prompts) if part)
+    if not text.strip():
+        raise everlite.Error("the prompt is empty; give one as an argument or on standard input")
+    return text
+
+
 def _schema(argument: str) -> object:
     try:
-        return json.loads(argument if argument.lstrip().startswith("{") else everlite.read_text(argument))
+        if argument.lstrip().startswith("{"):
+            return json.loads(argument)
+        return json.loads(everlite.read_text(argument))
     except (ValueError, RecursionError) as error:
         raise everlite.Error(f"--json-schema is not valid JSON: {error}") from None
 
 
+def _options(values: flags.FlagValues) -> dict[str, Any]:
+    """The arguments of `Session.stream`, but for the prompt and the draft."""
+    names = [*_NUMBERS, "max_tokens", "top_k", "seed", "stop", "ignore_stop_tokens"]
+    options = {name: values[name].value for name in names}
+    options["temperature"] = values.temp
+    if values.max_tokens == -1:
+        options["max_tokens"] = None
+    if values.json_schema is not None:
+        options["json_schema"] = _schema(values.json_schema)
+    return options
+
+
+def _resume(model: everlite.Model, file: Path, raw: bool) -> everlite.Session:
+    if not file.exists() or not file.stat().st_size:
+        return model.session()
+    session = model.restore(file)
+    if session.tokens and raw and session.messages:
+        raise everlite.Error(f"{file} holds a chat; leave out --raw")
+    if session.tokens and not raw and not session.messages:
+        raise everlite.Error(f"{file} holds plain text; add --raw")
+    return session
+
+
+def _conversation(session: everlite.Session, system: str | None, text: str) -> list[Any]:
+    history = session.messages
+    if system is not None:
+        turns = [message for message in history if message["role"] != "system"]
+        history = [{"role": "system", "content": system}, *turns]
+    return [*history, {"role": "user", "content": text}]
+
+
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     name, *words = arguments
-    if len(prompts := [word for word in words if word != "-"]) > 1:
+    if len(words) - words.count("-") > 1:
         raise everlite.Error("there is more than one prompt; put a prompt that has spaces in quotes")
-    options: Any = {key: values[key].value for key in [*_NUMBERS, "top_k", "seed", "stop", "ignore_stop_tokens"]}
-    limit = None if values.max_tokens == -1 else values.max_tokens
-    options["json_schema"] = None if values.json_schema is None else _schema(values.json_schema)
-    saved = Path(values.session) if values.session else None
+    options = _options(values)
 
     def answer(session: everlite.Session, text: str) -> None:
-        history = session.messages
-        if values.system is not None:
-            history = [{"role": "system", "content": values.system}, *(m for m in history if m["role"] != "system")]
-        prompt = text if raw else [*history, {"role": "user", "content": text}]
-        stream = session.stream(prompt, limit, temperature=values.temp, **options)
+        prompt = text if raw else _conversation(session, values.system, text)
+        stream = session.stream(prompt, **options)
         try:
             terminal.show_answer(stream, values.quiet)
         finally:
-            if saved:
-                session.save(saved)
+            if values.session:
+                session.save(Path(values.session))
 
     with models.load(name, values) as model, ExitStack() as stack:
         raw = values.raw or not everlite.describe_bundle(model.path).chat
         if raw and values.system is not None:
             raise everlite.Error("--system needs a chat template, which --raw and base models do without")
         options["draft"] = models.draft(values, stack)
-        session = model.restore(saved) if saved and saved.exists() and saved.stat().st_size else model.session()
-        if session.tokens and raw == bool(session.messages):
-            raise everlite.Error(f"{saved} holds {'a chat; leave out' if raw else 'plain text; add'} --raw")
+        session = _resume(model, Path(values.session), raw) if values.session else model.session()
         if not words and sys.stdin.isatty():
             chat.converse(session, model.session, answer)
-            return
-        piped = everlite.read_text(sys.stdin.buffer) if "-" in words or not prompts else _waiting_text()
-        text = "\n\n".join(part for part in (piped if raw else piped.rstrip("\n"), *prompts) if part)
-        if not text.strip():
-            raise everlite.Error("the prompt is empty; give one as an argument or on standard input")
-        answer(session, text)
+        else:
+            answer(session, _prompt(words, raw))

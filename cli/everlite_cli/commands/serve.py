@@ -27,9 +27,9 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("cors", None, "An origin whose pages may call the server, or *.", **here)
     limit = "Most tokens in an answer whose request gives no limit."
     flags.DEFINE_integer("max_tokens", 1024, limit, lower_bound=1, short_name="n", **here)
-    flags.DEFINE_integer("max_sessions", 16, "Most answers that each model writes at once.", **here)
+    flags.DEFINE_integer("max_sessions", 16, "Most answers at once in a model (continuous batching).", **here)
     flags.DEFINE_integer("queue", 64, "Most requests that wait for each model; any more get a 429.", **here)
-    memory = "Megabytes for each model's caches. Default: an eighth of the machine's memory."
+    memory = "Megabytes for each model's KV caches. Default: an eighth of the machine's memory."
     flags.DEFINE_integer("memory", None, memory, lower_bound=1, **here)
     models.define_draft(values)
     models.define_lookahead(values)
@@ -37,12 +37,40 @@ def define(values: flags.FlagValues) -> None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=family)
     except (OSError, UnicodeError, TypeError) as error:
         raise everlite.Error(f"cannot listen on {host} port {port} ({error}); change --host or --port") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; each token is a packet
     return listener
+
+
+def _load(
+    name: str, values: flags.FlagValues, draft: str | everlite.Model, stack: ExitStack
+) -> everlite.Model | everlite.SpeechModel:
+    """The model lives as long as `stack`."""
+    bundle = models.resolve(name, values.tokenizer, values.revision)
+    if everlite.describe_bundle(bundle).kind == "speech":
+        speech = stack.enter_context(everlite.load(bundle, lookahead=values.lookahead, threads=values.threads))
+        speech.prepare()
+        return speech
+    limits = {"max_sessions": values.max_sessions, "queue": values.queue}
+    if values.memory:
+        limits["memory"] = values.memory * 10**6
+    model = stack.enter_context(models.load(name, values, **limits))
+    model.generate([0], 0, draft=draft)  # refuses a draft that the model cannot use
+    return model
+
+
+def _announce(listener: socket.socket, names: list[str], has_key: bool) -> None:
+    address, port = listener.getsockname()[:2]
+    if not has_key and not ipaddress.ip_address(address).is_loopback:
+        print("everlite: warning: other machines can reach this server, and it has no --api-key", file=sys.stderr)
+    if ":" in address:
+        address = f"[{address}]"
+    url = f"http://{address}:{port}"
+    print(f"Serving {', '.join(names)} at {url}/v1, with a chat page at {url}/", file=sys.stderr, flush=True)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
@@ -59,33 +87,15 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     if values.api_key == "":
         raise everlite.Error("--api-key is empty; give a key, or leave the flag out")
     api_key = values.api_key or os.environ.get("EVERLITE_API_KEY")
-    limits = {
-        "memory": values.memory and values.memory * 10**6,
-        "max_sessions": values.max_sessions,
-        "queue": values.queue,
-    }
     warnings.simplefilter("ignore", everlite.ContextWarning)  # a long history is a chat's normal state
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(values.host, values.port))
-        loaded: dict[str, everlite.Model | everlite.SpeechModel] = {}
         draft = models.draft(values, stack)
-        for name in dict.fromkeys(arguments):
-            bundle = models.resolve(name, values.tokenizer, values.revision)
-            if everlite.describe_bundle(bundle).kind == "speech":
-                speech = everlite.load(bundle, lookahead=values.lookahead, threads=values.threads)
-                loaded[name] = stack.enter_context(speech)
-                speech.prepare()
-            else:
-                loaded[name] = model = stack.enter_context(models.load(name, values, **limits))
-                model.generate([0], 0, draft=draft)  # refuses a draft that the model cannot use
+        loaded = {name: _load(name, values, draft, stack) for name in dict.fromkeys(arguments)}
         origins = [origin.rstrip("/") for origin in values.cors or []]
         hosts = [values.host, *(values.allow_host or [])]
         application = app.build(loaded, values.max_tokens, draft, hosts, origins, api_key)
-        address, port = listener.getsockname()[:2]
-        if not api_key and not ipaddress.ip_address(address).is_loopback:
-            print("everlite: warning: other machines can reach this server, and it has no --api-key", file=sys.stderr)
-        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        print(f"Serving {', '.join(loaded)} at {url}/v1, with a chat page at {url}/", file=sys.stderr, flush=True)
+        _announce(listener, list(loaded), has_key=bool(api_key))
         level = "info" if values.verbose else "warning"
         config = uvicorn.Config(
             application,

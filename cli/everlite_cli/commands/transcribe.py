@@ -33,7 +33,11 @@ def define(values: flags.FlagValues) -> None:
 
 def _live(model: everlite.SpeechModel, values: flags.FlagValues, rate: int, blocks: listening.Blocks) -> None:
     stream = model.stream(values.language, values.speakers, rate=rate)
-    show = terminal.show if values.format == "text" else lambda _: None
+
+    def show(text: str) -> None:
+        if values.format == "text":
+            terminal.show(text)
+
     try:
         with suppress(KeyboardInterrupt):
             for block in blocks:
@@ -50,7 +54,8 @@ def _transcribe(model: everlite.SpeechModel, values: flags.FlagValues, file: str
     with tqdm(desc=Path(file).name, unit=" s", leave=False, disable=None, delay=0.3) as bar:
 
         def advance(done: float, total: float | None) -> None:
-            bar.total = total and max(round(total), int(done))
+            if total:
+                bar.total = max(round(total), int(done))
             bar.update(int(done) - bar.n)
 
         source = sys.stdin.buffer if file == "-" else file
@@ -59,7 +64,9 @@ def _transcribe(model: everlite.SpeechModel, values: flags.FlagValues, file: str
 
 def _files(model: everlite.SpeechModel, values: flags.FlagValues, names: dict[str, str]) -> None:
     """A file that fails is reported, and the others go on."""
-    done, failures, kind = {}, [], values.format
+    kind = values.format
+    done = {}
+    failures = []
     for file, name in names.items():
         try:
             transcript = _transcribe(model, values, file)
@@ -75,12 +82,20 @@ def _files(model: everlite.SpeechModel, values: flags.FlagValues, names: dict[st
             report.write_file(Path(values.output, f"{name}.{suffix}"), text)
         elif kind == "seglst":
             done[name] = transcript
+        elif kind == "text" and len(names) > 1:
+            terminal.show(f"==> {file} <==\n{text}")
         else:
-            terminal.show(f"==> {file} <==\n" * (kind == "text" and len(names) > 1) + text)
+            terminal.show(text)
     if done:
         terminal.show(transcripts.seglst(done))
     if failures:
         raise everlite.Error(f"{len(failures)} of {len(names)} files could not be transcribed")
+
+
+def _short_name(file: str) -> str:
+    if file == "-":
+        return "stdin"
+    return Path(file).stem
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
@@ -90,7 +105,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         raise everlite.Error("--mic and --raw go without each other, files or -o")
     if not files and not values.mic and sys.stdin.isatty():
         raise everlite.Error("there is no audio; name a file, pipe one in, or use --mic")
-    names = {file: "stdin" if file == "-" else Path(file).stem for file in files or ["-"]}
+    names = {file: _short_name(file) for file in files or ["-"]}
     if len(names) > 1 and not values.output and values.format in ("srt", "vtt"):
         raise everlite.Error("subtitles for several files need a folder; give one with -o")
     if len(set(names.values())) < len(names) and (values.output or values.format == "seglst"):

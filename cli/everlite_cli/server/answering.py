@@ -21,10 +21,14 @@ _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no
 class Answering(Response):
     def __init__(self, reply: Reply, streaming: bool, on_end: Callable[[int], None]) -> None:
         """`on_end` hears the request's status, even when it comes too late for the response's own."""
-        self._reply, self._streaming, self._on_end = reply, streaming, on_end
+        self._reply = reply
+        self._streaming = streaming
+        self._on_end = on_end
         self._events: list[list[Event]] = [[] for _ in reply.choices]
         self._prompt_read = asyncio.Event()
-        self._status, self._quiet = CLIENT_LEFT, True
+        self._status = CLIENT_LEFT
+        self._quiet = True  # nothing was written since the last look
+        self._headers_sent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -33,7 +37,8 @@ class Answering(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        work, watch = asyncio.create_task(self._answer(scope, receive)), asyncio.create_task(client_leaves())
+        work = asyncio.create_task(self._answer(scope, receive))
+        watch = asyncio.create_task(client_leaves())
         try:
             await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
             if work.done():
@@ -73,30 +78,42 @@ class Answering(Response):
             else:
                 self._events[index].append(event)
 
-    async def _answer(self, scope: Scope, receive: Receive) -> None:
-        choices, opened = self._reply.choices, False
-        tasks: list[asyncio.Task[None]] = []
+    async def _run_all(self) -> None:
+        choices = self._reply.choices
+        tasks = []
         try:
             for index, choice in enumerate(choices):
                 if not index or choice.prompt != choices[0].prompt:
                     await asyncio.to_thread(choice.start)
-            if opened := self._streaming:
+            if self._streaming:
+                self._headers_sent = True
                 await self._send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
                 tasks.append(asyncio.create_task(self._keep_alive()))
-            tasks += (runs := [asyncio.create_task(self._run(index)) for index in range(len(choices))])
+            runs = [asyncio.create_task(self._run(index)) for index in range(len(choices))]
+            tasks += runs
             await asyncio.gather(*runs)
-            failure = None
-        except (everlite.Error, ApiError) as error:
-            failure = ApiError.of(error)
         finally:
             for task in tasks:
                 task.cancel()
-        self._status = failure.status if failure else 200
-        if opened:
-            await self._data(failure.body() if failure else self._reply.last_chunk())
-            await self._write("data: [DONE]\n\n", more=False)
-        elif failure:
-            await failure.response()(scope, receive, self._send)
+
+    async def _end_stream(self, last: Json | None) -> None:
+        await self._data(last)
+        await self._write("data: [DONE]\n\n", more=False)
+
+    async def _answer(self, scope: Scope, receive: Receive) -> None:
+        try:
+            await self._run_all()
+        except (everlite.Error, ApiError) as error:
+            failure = ApiError.of(error)
+            self._status = failure.status
+            if self._headers_sent:
+                await self._end_stream(failure.body())
+            else:
+                await failure.response()(scope, receive, self._send)
+            return
+        self._status = 200
+        if self._streaming:
+            await self._end_stream(self._reply.last_chunk())
         else:
             body = json.dumps(self._reply.whole(self._events))
             await Response(body, media_type="application/json")(scope, receive, self._send)

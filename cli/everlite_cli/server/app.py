@@ -37,20 +37,22 @@ MAX_TRANSCRIPTIONS = 16
 
 class _Api:
     def __init__(self, models: Models, default_limit: int, draft: bodies.Draft) -> None:
-        self._all, self._default_limit, self._draft = models, default_limit, draft
+        self._all = models
+        self._default_limit = default_limit
+        self._draft = draft
         self._models = {name: model for name, model in models.items() if isinstance(model, everlite.Model)}
         self._speech = {name: model for name, model in models.items() if isinstance(model, everlite.SpeechModel)}
         self._tools = {name: tool_format(model.tokenizer) for name, model in self._models.items()}
         self._places = Places(MAX_TRANSCRIPTIONS)
-        self._metrics, self._started = Metrics(), int(time.time())
+        self._metrics = Metrics()
+        self._started = int(time.time())
 
     def _name(self, wanted: str | None, among: Collection[str]) -> str:
         if not wanted and len(among) == 1:
             return next(iter(among))
         if wanted and wanted in self._all and wanted not in among:
-            raise ApiError(
-                400, f"{wanted} is a {self._card(wanted)['kind']} model, which this route cannot use", "model"
-            )
+            kind = self._card(wanted)["kind"]
+            raise ApiError(400, f"{wanted} is a {kind} model, which this route cannot use", "model")
         if wanted is None or wanted not in among:
             message = f"there is no model {wanted!r:.100}; for this route the server has {', '.join(among) or 'none'}"
             raise ApiError(404, message, "model", "model_not_found")
@@ -58,6 +60,11 @@ class _Api:
 
     def _limit(self, body: bodies.Body) -> int:
         return body.max_completion_tokens or body.max_tokens or self._default_limit
+
+    def _options(self, body: bodies.Body, choice: int) -> everlite.Options:
+        options = body.options(choice)
+        options["draft"] = body.draft or self._draft
+        return options
 
     def _answer(self, name: str, reply: Reply, body: bodies.Body) -> Response:
         start = time.monotonic()
@@ -68,17 +75,19 @@ class _Api:
         return Answering(reply, bool(body.stream), on_end)
 
     async def chat(self, request: Request) -> Response:
-        body = await bodies.read(request, bodies.ChatBody, self._draft)
+        body = await bodies.read(request, bodies.ChatBody)
         name = self._name(body.model, self._models)
-        model, tools = self._models[name], self._tools[name]
-        choices = [ChatChoice(model, body, index, self._limit(body), tools) for index in range(body.n or 1)]
+        choices = [
+            ChatChoice(self._models[name], body, self._limit(body), self._options(body, index), self._tools[name])
+            for index in range(body.n or 1)
+        ]
         return self._answer(name, ChatReply(name, choices, bool(body.logprobs), body.stream_options), body)
 
     async def completions(self, request: Request) -> Response:
-        body = await bodies.read(request, bodies.CompletionBody, self._draft)
+        body = await bodies.read(request, bodies.CompletionBody)
         name = self._name(body.model, self._models)
         choices = [
-            Choice(self._models[name], prompt, self._limit(body), body.options(index % (body.n or 1)))
+            Choice(self._models[name], prompt, self._limit(body), self._options(body, index % (body.n or 1)))
             for index, prompt in enumerate(body.prompts)
         ]
         return self._answer(name, Reply(name, choices, body.logprobs is not None, body.stream_options), body)
@@ -123,14 +132,17 @@ async def _page(_: Request) -> Response:
         "form-action 'none'",
     ]
     for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        policy.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'")
+        digest = hashlib.sha256(code.encode()).digest()
+        policy.append(f"{tag}-src 'sha256-{base64.b64encode(digest).decode()}'")
     return HTMLResponse(page, headers={"content-security-policy": "; ".join(policy)})
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path:.100}")
-    return error.response() if isinstance(error, ApiError) else Response(status_code=CLIENT_LEFT)
+    if isinstance(error, ApiError):
+        return error.response()
+    return Response(status_code=CLIENT_LEFT)
 
 
 def build(
@@ -153,8 +165,9 @@ def build(
         Route("/v1/audio/transcriptions", api.transcriptions, methods=["POST"]),
         WebSocketRoute("/v1/realtime", api.realtime),
     ]
-    # CORS goes outside the guard, since a browser's preflight carries no key.
-    middleware = [Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"])] if origins else []
+    middleware = []
+    if origins:  # CORS goes outside the guard, since a browser's preflight carries no key
+        middleware.append(Middleware(CORSMiddleware, origins, ["GET", "POST"], ["*"]))
     middleware.append(Middleware(Guard, hosts, origins, api_key))
     handlers = dict.fromkeys([ApiError, HTTPException, ClientDisconnect], _refuse)
     return Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)

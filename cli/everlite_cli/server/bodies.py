@@ -9,12 +9,17 @@ from starlette.requests import Request
 import everlite
 from everlite_cli.server.errors import ApiError
 
-MAX_BODY_BYTES, MAX_CHOICES, MAX_TOKENS, MAX_TOOLS = 2 << 20, 16, 1 << 20, 128
+MAX_BODY_BYTES = 2 << 20
+MAX_CHOICES = 16
+MAX_TOKENS = 1 << 20
+MAX_TOOLS = 128
 
 Json = dict[str, Any]
 Draft = str | everlite.Model
 Limit = Annotated[int, Field(ge=1, le=MAX_TOKENS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class _Fields(BaseModel):
@@ -36,8 +41,10 @@ class ResponseFormat(_Fields):
 
     @property
     def constraint(self) -> Json | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return {"type": "object"}
         if not self.json_schema:
             raise ApiError(400, "response_format.json_schema is missing", "response_format")
         return self.json_schema.json_schema
@@ -62,28 +69,28 @@ class Body(_Fields):
     repetition_penalty: float | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: (
-        dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] | None
-    ) = None
+    logit_bias: dict[TokenId, Bias] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: str | list[str] | None = None
     response_format: ResponseFormat | None = None
     priority: int | None = None
     ignore_eos: bool | None = None
     draft: Literal["auto", "off", "ngram", "dflash"] | None = None
-    _default_draft: Draft = "auto"
 
     def options(self, choice: int) -> everlite.Options:
         options: Any = self.model_dump(include={"temperature", "top_p", "min_p", "repetition_penalty", "priority"})
         options |= self.model_dump(include={"presence_penalty", "frequency_penalty"})
         result: everlite.Options = options
-        result["top_k"] = 0 if self.top_k == -1 else self.top_k
-        result["draft"] = self.draft or self._default_draft
+        result["top_k"] = self.top_k
+        if self.top_k == -1:  # vLLM's way to say all
+            result["top_k"] = 0
         result["stop"] = self.stop or None
-        result["seed"] = None if self.seed is None else self.seed + choice
+        if self.seed is not None:
+            result["seed"] = self.seed + choice
         result["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         result["ignore_stop_tokens"] = bool(self.ignore_eos)
-        result["json_schema"] = self.response_format.constraint if self.response_format else None
+        if self.response_format:
+            result["json_schema"] = self.response_format.constraint
         return result
 
 
@@ -101,8 +108,9 @@ class CompletionBody(Body):
     @property
     def prompts(self) -> list[Any]:
         """One for each choice."""
-        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        prompts: list[Any] = list(self.prompt) if several else [self.prompt]
+        prompts: list[Any] = [self.prompt]
+        if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
+            prompts = list(self.prompt)
         if len(prompts) * (self.n or 1) > MAX_CHOICES:
             raise ApiError(400, f"a request may ask for at most {MAX_CHOICES} choices", "prompt")
         return [prompt for prompt in prompts for _ in range(self.n or 1)]
@@ -131,7 +139,8 @@ class Call(_Fields):
     def for_template(self) -> Json:
         """The API sends arguments as a string, and templates expect an object."""
         arguments = self.function.arguments
-        arguments = _parse(arguments or "{}", "a tool call's arguments") if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            arguments = _parse(arguments or "{}", "a tool call's arguments")
         return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
 
 
@@ -145,8 +154,12 @@ class Message(_Fields):
 
     def for_template(self) -> Json:
         message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
-        message |= {"role": "system" if self.role == "developer" else self.role, "content": self.content or ""}
-        return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
+        message["content"] = self.content or ""
+        if self.role == "developer":
+            message["role"] = "system"
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return message
 
 
 class ChatBody(Body):
@@ -181,9 +194,12 @@ class ChatBody(Body):
 
     @property
     def callable_tools(self) -> list[Function]:
-        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools or []]
-        choice = self.tool_choice
-        return [f for f in functions if f.name == choice.function.name] if isinstance(choice, Tool) else functions
+        if self.tool_choice == "none":
+            return []
+        functions = [tool.function for tool in self.tools or []]
+        if isinstance(self.tool_choice, Tool):
+            return [function for function in functions if function.name == self.tool_choice.function.name]
+        return functions
 
     def options(self, choice: int) -> everlite.Options:
         variables: Json = dict(self.chat_template_kwargs or {})
@@ -193,7 +209,8 @@ class ChatBody(Body):
             variables["tools"] = [tool.model_dump(exclude_none=True) for tool in self.tools or []]
         options = super().options(choice)
         options["template_variables"] = variables
-        options["logprobs"] = (self.top_logprobs or 0) if self.logprobs else None
+        if self.logprobs:
+            options["logprobs"] = self.top_logprobs or 0
         return options
 
 
@@ -207,7 +224,7 @@ def _parse(text: str | bytes, what: str) -> Any:
         raise ApiError(400, f"{what} must be valid JSON: {error}") from None
 
 
-async def read(request: Request, kind: type[B], default_draft: Draft) -> B:
+async def read(request: Request, kind: type[B]) -> B:
     too_large = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MB")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -216,15 +233,14 @@ async def read(request: Request, kind: type[B], default_draft: Draft) -> B:
         data += part
         if len(data) > MAX_BODY_BYTES:
             raise too_large
-    if not isinstance(fields := _parse(bytes(data), "the body"), dict):
+    fields = _parse(bytes(data), "the body")
+    if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
     for name, harmless in kind.UNSUPPORTED.items():
         if fields.get(name) is not None and fields[name] not in harmless:
             raise ApiError(400, f"this server cannot honour {name}; leave it out", name, "unsupported_parameter")
     try:
-        body = kind.model_validate(fields)
-        body._default_draft = default_draft
-        return body
+        return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(part) for part in first["loc"] if isinstance(part, int) or part.isidentifier())

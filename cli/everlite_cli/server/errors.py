@@ -11,7 +11,9 @@ import everlite
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @classmethod
     def of(cls, error: "everlite.Error | ApiError") -> "ApiError":
@@ -19,13 +21,16 @@ class ApiError(Exception):
             return cls(429, str(error), code="queue_full")
         if isinstance(error, everlite.ContextFullError):
             return cls(400, str(error), code="context_length_exceeded")
-        return error if isinstance(error, ApiError) else cls(400, str(error))
+        if isinstance(error, ApiError):
+            return error
+        return cls(400, str(error))
 
     def body(self) -> dict[str, Any]:
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:
-        return Response(
-            json.dumps(self.body()), self.status, {"retry-after": "1"} if self.status == 429 else {}, "application/json"
-        )
+        response = Response(json.dumps(self.body()), self.status, media_type="application/json")
+        if self.status == 429:
+            response.headers["retry-after"] = "1"
+        return response

@@ -37,15 +37,21 @@ class Metrics:
 
     def text(self, models: Mapping[str, everlite.Status]) -> str:
         values = self._totals.copy()
-        for model, s in models.items():
-            now = {"requests_running": s.running, "requests_waiting": s.waiting, "cache_bytes": s.cache_bytes}
-            values.update({(n, model): v for n, v in (now | {"steps_total": s.steps, "rows_total": s.rows}).items()})
+        for model, status in models.items():
+            values["requests_running", model] = status.running
+            values["requests_waiting", model] = status.waiting
+            values["cache_bytes", model] = status.cache_bytes
+            values["steps_total", model] = status.steps
+            values["rows_total", model] = status.rows
         lines = []
         for name, meaning in _METRICS.items():
             kind = "counter" if name.endswith("_total") else "gauge"
-            lines += [f"# HELP everlite_{name} {meaning}", f"# TYPE everlite_{name} {kind}"]
-            samples: dict[str, float] = {f'model="{_label(model)}"': values[name, model] for model in models}
+            lines.append(f"# HELP everlite_{name} {meaning}")
+            lines.append(f"# TYPE everlite_{name} {kind}")
             if name == "requests_total":
-                samples = {f'model="{_label(m)}",status="{s}"': count for (m, s), count in self._statuses.items()}
-            lines += [f"everlite_{name}{{{labels}}} {value:.15g}" for labels, value in samples.items()]
+                for (model, code), count in self._statuses.items():
+                    lines.append(f'everlite_{name}{{model="{_label(model)}",status="{code}"}} {count}')
+            else:
+                for model in models:
+                    lines.append(f'everlite_{name}{{model="{_label(model)}"}} {values[name, model]:.15g}')
         return "\n".join(lines) + "\n"

@@ -26,9 +26,19 @@ def _object(value: object, name: str) -> Json:
     return value or {}
 
 
+def _turn_detection(given: object) -> Json | None:
+    if given is None:
+        return None
+    pause = _object(given, "turn_detection").get("silence_duration_ms", 1000)
+    if type(pause) is not int or pause not in range(1 << 31):
+        raise ApiError(400, "silence_duration_ms must be a whole number", "silence_duration_ms")
+    return {"type": "server_vad", "silence_duration_ms": pause}
+
+
 class Realtime:
     def __init__(self, socket: WebSocket, find: Callable[[str | None], everlite.SpeechModel]) -> None:
-        self._socket, self._find = socket, find
+        self._socket = socket
+        self._find = find
         self._id = f"sess_{uuid.uuid4().hex}"
         self._input: Json = {
             "format": {"type": "audio/pcm", "rate": 24000},
@@ -41,8 +51,11 @@ class Realtime:
         self._clear()
 
     def _clear(self) -> None:
-        self._before += self._stream.seconds if self._stream else 0
-        self._stream, self._item, self._odd_byte = None, f"item_{uuid.uuid4().hex}", b""
+        if self._stream:
+            self._before += self._stream.seconds
+        self._stream = None
+        self._item = f"item_{uuid.uuid4().hex}"
+        self._odd_byte = b""  # half of a sample
         self._last_word: float | None = None
 
     async def _send(self, kind: str, **fields: Any) -> None:
@@ -63,20 +76,17 @@ class Realtime:
         session = _object(event.get("session"), "session")
         if session.get("type", "transcription") != "transcription":
             raise ApiError(400, "this server has only sessions of type transcription", "session.type")
-        given, settings = _object(_object(session.get("audio"), "audio").get("input"), "input"), dict(self._input)
+        audio = _object(session.get("audio"), "audio")
+        given = _object(audio.get("input"), "input")
+        settings = dict(self._input)
         for name in ("format", "transcription"):
             new = _object(given.get(name), name)
             settings[name] = {key: new.get(key, value) for key, value in settings[name].items()}
-        if settings["format"]["type"] != "audio/pcm" or _object(given.get("transcription"), "transcription").get(
-            "prompt"
-        ):
+        prompt = _object(given.get("transcription"), "transcription").get("prompt")
+        if settings["format"]["type"] != "audio/pcm" or prompt:
             raise ApiError(400, "this server takes audio/pcm only, and no prompt", code="unsupported_parameter")
         if "turn_detection" in given:
-            pause = _object(given["turn_detection"], "turn_detection").get("silence_duration_ms", 1000)
-            if type(pause) is not int or not 0 <= pause < 1 << 31:
-                raise ApiError(400, "silence_duration_ms must be a whole number", "silence_duration_ms")
-            detection = {"type": "server_vad", "silence_duration_ms": pause}
-            settings["turn_detection"] = None if given["turn_detection"] is None else detection
+            settings["turn_detection"] = _turn_detection(given["turn_detection"])
         self._open(settings)  # refuses an unknown model, language or rate
         self._input = settings
         await self._send("session.updated", session=self._session())
@@ -95,10 +105,12 @@ class Realtime:
             data = self._odd_byte + base64.b64decode(event["audio"], validate=True)
         except (KeyError, TypeError, ValueError):
             raise ApiError(400, "audio must be 16-bit samples in base64", "audio") from None
-        stream = self._stream = self._stream or self._open(self._input)
+        stream = self._stream or self._open(self._input)
+        self._stream = stream
         text = await run_in_threadpool(stream.push, np.frombuffer(data, "<i2", len(data) // 2))
         await self._delta(text, stream.seconds)
-        if (detection := self._input["turn_detection"]) and self._last_word is not None:
+        detection = self._input["turn_detection"]
+        if detection and self._last_word is not None:
             pause = max(detection["silence_duration_ms"] / 1000, _SHORTEST_PAUSE) + stream.chunk_seconds
             if stream.seconds - self._last_word >= pause:
                 end = round(1000 * (self._before + stream.seconds))
@@ -107,11 +119,13 @@ class Realtime:
         self._odd_byte = data[len(data) // 2 * 2 :]
 
     async def _commit(self, _: Json) -> None:
-        if not (stream := self._stream):
+        stream = self._stream
+        if not stream:
             raise ApiError(400, "there is no audio to commit", code="input_audio_buffer_commit_empty")
         await self._send("input_audio_buffer.committed", item_id=self._item, previous_item_id=self._previous)
         await self._delta(await run_in_threadpool(stream.flush), stream.seconds)
-        transcript, self._previous = stream.transcript, self._item
+        transcript = stream.transcript
+        self._previous = self._item
         done = {"content_index": 0, "transcript": transcript.text, "usage": usage(transcript)}
         await self._send(f"{_TRANSCRIPTION}.completed", item_id=self._item, **done)
         self._clear()
@@ -121,15 +135,20 @@ class Realtime:
         await self._send("input_audio_buffer.cleared")
 
     async def _handle(self, text: str | None) -> None:
-        handlers: dict[str, Any] = {"session.update": self._update, "input_audio_buffer.append": self._append}
-        handlers |= {"input_audio_buffer.commit": self._commit, "input_audio_buffer.clear": self._discard}
+        handlers: dict[str, Any] = {
+            "session.update": self._update,
+            "input_audio_buffer.append": self._append,
+            "input_audio_buffer.commit": self._commit,
+            "input_audio_buffer.clear": self._discard,
+        }
         event: Json = {}
         try:
             try:
                 event = _object(json.loads(text or ""), "an event")
             except (ValueError, RecursionError):
                 raise ApiError(400, "an event must be JSON text") from None
-            if (kind := str(event.get("type"))) not in handlers:
+            kind = str(event.get("type"))
+            if kind not in handlers:
                 raise ApiError(400, f"there is no event {kind!r:.60} here; there are {', '.join(handlers)}", "type")
             await handlers[kind](event)
         except (ApiError, everlite.Error) as error:
@@ -141,7 +160,10 @@ class Realtime:
         try:
             with places.one():
                 await self._send("session.created", session=self._session())
-                while (message := await self._socket.receive())["type"] != "websocket.disconnect":
+                while True:
+                    message = await self._socket.receive()
+                    if message["type"] == "websocket.disconnect":
+                        return
                     await self._handle(message.get("text"))
         except ApiError as error:
             await self._send("error", **error.body())

@@ -1,5 +1,6 @@
 """The JSON of a reply, whole or in chunks, for each of the two endpoints."""
 
+import itertools
 import secrets
 import time
 from collections.abc import Sequence
@@ -14,33 +15,42 @@ def merged(events: Sequence[Event]) -> Event:
     delta: Json = {}
     calls: list[Json] = []
     for key in ("content", "reasoning_content"):
-        if text := "".join(event.delta.get(key, "") for event in events):
+        text = "".join(event.delta.get(key, "") for event in events)
+        if text:
             delta[key] = text
     for part in (part for event in events for part in event.delta.get("tool_calls", [])):
         if "id" in part:
             calls.append({"id": part["id"], "type": "function", "function": dict(part["function"])})
         else:
             calls[-1]["function"]["arguments"] += part["function"]["arguments"]
+    if calls:
+        delta["tool_calls"] = calls
     logprobs = [entry for event in events for entry in event.logprobs]
-    return Event(delta | ({"tool_calls": calls} if calls else {}), logprobs, events[-1].finish_reason)
+    return Event(delta, logprobs, events[-1].finish_reason)
 
 
 class Reply:
     """For /v1/completions."""
 
-    ID, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    ID = "cmpl"
+    WHOLE = "text_completion"
+    CHUNK = "text_completion"
 
     def __init__(self, name: str, choices: Sequence[Choice], logprobs: bool, options: StreamOptions | None) -> None:
-        self.choices, self._logprobs, self._options = choices, logprobs, options or StreamOptions()
+        self.choices = choices
+        self._logprobs = logprobs
+        self._options = options or StreamOptions()
         self._head = {"id": f"{self.ID}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
         self._model = choices[0].model
-        self._offsets = [0] * len(choices)
+        self._offsets = [0] * len(choices)  # characters that each choice's logprobs have covered
+        self._begun: set[int] = set()  # the choices that have sent a chunk
 
     def _piece(self, token: int) -> str:
         return self._model.tokenizer.decode([token], skip_special_tokens=False)
 
     def _scores(self, index: int, entries: Sequence[everlite.Logprobs]) -> Json:
-        tokens, offsets = [self._piece(entry.token) for entry in entries], []
+        tokens = [self._piece(entry.token) for entry in entries]
+        offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)
@@ -67,9 +77,10 @@ class Reply:
 
     def usage(self) -> Json:
         """Choices that share a prompt count it once."""
-        first = [c for i, c in enumerate(self.choices) if not i or c.prompt != self.choices[i - 1].prompt]
-        prompt, completion = sum(c.prompt_tokens for c in first), sum(c.completion_tokens for c in self.choices)
-        details = {"cached_tokens": sum(c.cached_tokens for c in first)}
+        firsts = [next(group) for _, group in itertools.groupby(self.choices, lambda choice: choice.prompt)]
+        prompt = sum(choice.prompt_tokens for choice in firsts)
+        completion = sum(choice.completion_tokens for choice in self.choices)
+        details = {"cached_tokens": sum(choice.cached_tokens for choice in firsts)}
         totals = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         return totals | {"prompt_tokens_details": details}
 
@@ -80,35 +91,43 @@ class Reply:
     def chunk(self, index: int, event: Event) -> Json | None:
         """None if there is nothing to say."""
         result = self._head | {"object": self.CHUNK}
-        if self._options.include_cache and (chunk := event.chunk):
+        chunk = event.chunk
+        if self._options.include_cache and chunk:
             result["cache"] = {"held": chunk.held, "context": self._model.context, "evictions": chunk.evictions}
         elif not (any(event.delta.values()) or event.logprobs or event.finish_reason):
             return None
         return result | {"choices": [self._choice(index, event, whole=False)]}
 
     def last_chunk(self) -> Json | None:
-        wanted = self._options.include_usage
-        return self._head | {"object": self.CHUNK, "choices": [], "usage": self.usage()} if wanted else None
+        if not self._options.include_usage:
+            return None
+        return self._head | {"object": self.CHUNK, "choices": [], "usage": self.usage()}
 
 
 class ChatReply(Reply):
-    ID, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    ID = "chatcmpl"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
 
     def _entry(self, token: int, logprob: float) -> Json:
-        piece = self._piece(token)  # part of a character has no text of its own, and so its bytes are not known
-        return {"token": piece, "logprob": logprob, "bytes": None if "\ufffd" in piece else list(piece.encode())}
+        piece = self._piece(token)
+        entry: Json = {"token": piece, "logprob": logprob, "bytes": list(piece.encode())}
+        if "\ufffd" in piece:  # part of a character has no text of its own, and so its bytes are not known
+            entry["bytes"] = None
+        return entry
 
     def _scores(self, index: int, entries: Sequence[everlite.Logprobs]) -> Json:
-        return {
-            "content": [
-                self._entry(entry.token, entry.logprob)
-                | {"top_logprobs": [self._entry(*top) for top in entry.top.items()]}
-                for entry in entries
-            ]
-        }
+        content = []
+        for entry in entries:
+            alternatives = [self._entry(token, logprob) for token, logprob in entry.top.items()]
+            content.append(self._entry(entry.token, entry.logprob) | {"top_logprobs": alternatives})
+        return {"content": content}
 
     def _content(self, index: int, delta: Json, whole: bool) -> Json:
         if whole:
-            return {"message": {"role": "assistant", "content": None if "tool_calls" in delta else "", **delta}}
-        first, self._offsets[index] = not self._offsets[index], 1
-        return {"delta": {"role": "assistant", **delta} if first else delta}
+            no_content = None if "tool_calls" in delta else ""
+            return {"message": {"role": "assistant", "content": no_content, **delta}}
+        if index in self._begun:
+            return {"delta": delta}
+        self._begun.add(index)
+        return {"delta": {"role": "assistant", **delta}}

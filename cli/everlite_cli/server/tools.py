@@ -1,5 +1,6 @@
 """How a model calls tools. The format is learnt from its chat template, by rendering a call and looking at it."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Any
 import everlite
 from everlite_cli.server.bodies import Function, Json
 from everlite_cli.server.errors import ApiError
+from everlite_cli.server.markup import END_THINK
 
+_MAX_SCHEMA_DEPTH = 64
 _CALL = re.compile(r'\{\s*"name":\s*"probe_tool",\s*"(\w+)":\s*\{\s*"probe_key"')
 
 
@@ -19,9 +22,17 @@ class ToolFormat:
     after_marker: str
     arguments_key: str
 
+    @property
+    def call_start(self) -> str:
+        """What goes between free text and a call's JSON."""
+        if self.marker:
+            return self.marker + self.after_marker
+        return self.opening
+
     def schema(self, functions: Sequence[Function]) -> Json:
         """Of one call to any of the functions."""
-        calls, definitions = [], {}
+        calls = []
+        definitions = {}
         for index, function in enumerate(functions):
             place = f"#/$defs/tool{index}"
             parameters = {"type": "object", **_moved(function.parameters or {"additionalProperties": False}, place)}
@@ -36,22 +47,28 @@ class ToolFormat:
     def split_call(self, text: str) -> tuple[str, str] | None:
         """A call so far, as its name and the text after it; None until the arguments begin."""
         match = re.match(rf'\{{"name": "([^"]+)", "{self.arguments_key}": (.*)', text, re.DOTALL)
-        return (match[1], match[2]) if match else None
+        if not match:
+            return None
+        return match[1], match[2]
 
 
 def _moved(schema: Any, place: str, depth: int = 0) -> Any:
     """A schema whose references to its own root hold when it stands at `place`."""
-    if depth > 64:
+    if depth > _MAX_SCHEMA_DEPTH:
         raise ApiError(400, "a tool's parameters are nested too deeply", "tools")
     if isinstance(schema, list):
         return [_moved(item, place, depth + 1) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    return {
-        key: place + value[1:] if key == "$ref" and str(value).startswith("#") else _moved(value, place, depth + 1)
-        for key, value in schema.items()
-        if depth or key not in ("$id", "$schema")
-    }
+    moved = {}
+    for key, value in schema.items():
+        if not depth and key in ("$id", "$schema"):
+            continue
+        if key == "$ref" and str(value).startswith("#"):
+            moved[key] = place + value[1:]
+        else:
+            moved[key] = _moved(value, place, depth + 1)
+    return moved
 
 
 def tool_format(tokenizer: everlite.Tokenizer) -> ToolFormat | None:
@@ -70,13 +87,15 @@ def tool_format(tokenizer: everlite.Tokenizer) -> ToolFormat | None:
         after = tokenizer.encode_chat(answered, variables | {"add_generation_prompt": False})
     except everlite.Error:
         return None
-    prompt, whole = (tokenizer.decode(ids, skip_special_tokens=False) for ids in (before, after))
-    answer = whole[
-        next((i for i, pair in enumerate(zip(prompt, whole, strict=False)) if len(set(pair)) > 1), len(prompt)) :
-    ]
-    if "probe_purpose" not in prompt or not (match := _CALL.search(answer)):
+    prompt = tokenizer.decode(before, skip_special_tokens=False)
+    whole = tokenizer.decode(after, skip_special_tokens=False)
+    answer = whole.removeprefix(os.path.commonprefix([prompt, whole]))  # noqa: RUF071 (they are not paths)
+    match = _CALL.search(answer)
+    if "probe_purpose" not in prompt or not match:
         return None
     opening = answer[: match.start()]
-    visible = tokenizer.decode(tokenizer.encode(opening, add_special_tokens=False)).rpartition("</think>")[2]
-    marker = visible.strip() if visible.strip("[ \n") else ""
-    return ToolFormat(opening, marker, opening.rpartition(marker)[2] if marker else "", match[1])
+    visible = tokenizer.decode(tokenizer.encode(opening, add_special_tokens=False)).rpartition(END_THINK)[2]
+    if not visible.strip("[ \n") or visible.isspace():
+        return ToolFormat(opening, "", "", match[1])
+    marker = visible.strip()
+    return ToolFormat(opening, marker, opening.rpartition(marker)[2], match[1])

@@ -16,7 +16,8 @@ from everlite_cli import transcripts
 from everlite_cli.server.bodies import Json
 from everlite_cli.server.errors import ApiError
 
-MAX_UPLOAD_BYTES, MAX_SECONDS = 100 << 20, 4 * 3600
+MAX_UPLOAD_BYTES = 100 << 20
+MAX_SECONDS = 4 * 3600
 _FORMATS = ("json", "text", "srt", "vtt", "verbose_json")
 
 
@@ -43,9 +44,11 @@ def usage(transcript: everlite.Transcript) -> Json:
 
 def _verbose(transcript: everlite.Transcript, words: bool) -> Json:
     segments = [{"id": i, "start": s.start, "end": s.end, "text": s.text} for i, s in enumerate(transcript.segments)]
-    result = {"task": "transcribe", "language": transcript.language or "", "duration": transcript.seconds}
-    timed = {"words": [{"word": w.text, "start": w.start, "end": w.end} for w in transcript.words]} if words else {}
-    return {**result, "segments": segments, **timed}
+    result: Json = {"task": "transcribe", "language": transcript.language or "", "duration": transcript.seconds}
+    result["segments"] = segments
+    if words:
+        result["words"] = [{"word": word.text, "start": word.start, "end": word.end} for word in transcript.words]
+    return result
 
 
 def _field(form: FormData, name: str, choices: tuple[str, ...] = ()) -> str | None:
@@ -61,7 +64,8 @@ def _limited(receive: Receive) -> Receive:
     async def limited() -> Message:
         nonlocal total
         message = await receive()
-        if (total := total + len(message.get("body", b""))) > MAX_UPLOAD_BYTES:
+        total += len(message.get("body", b""))
+        if total > MAX_UPLOAD_BYTES:
             raise ApiError(413, f"the upload is over the limit of {MAX_UPLOAD_BYTES >> 20} MB")
         return message
 
@@ -72,7 +76,8 @@ class Transcribing(Response):
     """Owns the upload and a place until the reply has gone, or the client has."""
 
     def __init__(self, find: Callable[[str | None], everlite.SpeechModel], places: Places) -> None:
-        self._find, self._places = find, places
+        self._find = find
+        self._places = places
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with AsyncExitStack() as stack:
@@ -88,7 +93,8 @@ class Transcribing(Response):
             form = await stack.enter_async_context(request.form(max_files=1, max_fields=32))
         except ValueError:  # python-multipart's
             raise ApiError(400, "the body is not a well-formed multipart form") from None
-        if not isinstance(upload := form.get("file"), UploadFile):
+        upload = form.get("file")
+        if not isinstance(upload, UploadFile):
             raise ApiError(400, "the form must have the audio as its `file`", "file")
         for name in ("prompt", "include[]", "known_speaker_names[]"):
             if form.get(name):
@@ -102,7 +108,10 @@ class Transcribing(Response):
         def advance() -> str | None:
             if max(stream.seconds, audio.seconds or 0) > MAX_SECONDS:
                 raise everlite.Error(f"the audio is over the limit of {MAX_SECONDS // 3600} hours")
-            return None if (block := next(blocks, None)) is None else stream.push(block)
+            block = next(blocks, None)
+            if block is None:
+                return None
+            return stream.push(block)
 
         async def texts() -> AsyncIterator[str]:
             while (text := await run_in_threadpool(advance)) is not None:
@@ -117,14 +126,19 @@ class Transcribing(Response):
         transcript = stream.transcript
         if kind in ("text", "srt", "vtt"):
             return PlainTextResponse(transcripts.formatted("", transcript, kind))
-        extra = _verbose(transcript, "word" in form.getlist("timestamp_granularities[]")) if kind != "json" else {}
-        return JSONResponse({"text": transcript.text, "usage": usage(transcript), **extra})
+        reply = {"text": transcript.text, "usage": usage(transcript)}
+        if kind == "verbose_json":
+            reply |= _verbose(transcript, words="word" in form.getlist("timestamp_granularities[]"))
+        return JSONResponse(reply)
 
 
 async def _events(texts: AsyncIterator[str], stream: everlite.SpeechStream) -> AsyncIterator[str]:
     try:
         async for text in texts:
-            yield f"data: {json.dumps({'type': 'transcript.text.delta', 'delta': text})}\n\n" if text else ": wait\n\n"
+            if text:
+                yield f"data: {json.dumps({'type': 'transcript.text.delta', 'delta': text})}\n\n"
+            else:
+                yield ": wait\n\n"
         last = {"type": "transcript.text.done", "text": stream.transcript.text}
     except everlite.Error as error:
         last = ApiError.of(error).body()
