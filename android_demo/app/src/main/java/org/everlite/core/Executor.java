@@ -13,7 +13,7 @@ final class Executor implements AutoCloseable {
   final Rule rule;
   private final Manifest manifest;
   private final Map<String, Tensor> named = new HashMap<>(), headTensors = new HashMap<>();
-  private final List<Bank> banks = new ArrayList<>();
+  private final List<KVGroup> groups = new ArrayList<>();
   private final Angles[] angles;
   private final Graph.Call prefill, decode, head;
   private final float[] hidden, logits;
@@ -33,8 +33,8 @@ final class Executor implements AutoCloseable {
       named.put("cos_" + index, new Tensor(Tensor.Type.FLOAT32, CHUNK * angles[index].frequencies.length, 0));
       named.put("sin_" + index, new Tensor(Tensor.Type.FLOAT32, CHUNK * angles[index].frequencies.length, 0));
     }
-    for (Map.Entry<Integer, List<Integer>> bank : manifest.banks.entrySet()) {
-      banks.add(new Bank(manifest, banks.size(), bank.getValue(), new Ring(rule, bank.getKey()), angles, named));
+    for (Map.Entry<Integer, List<Integer>> group : manifest.kvGroups.entrySet()) {
+      groups.add(new KVGroup(manifest, groups.size(), group.getValue(), new Ring(rule, group.getKey()), angles, named));
     }
     headTensors.put("hidden", new Tensor(Tensor.Type.FLOAT32, hidden.length, 0));
     headTensors.put("logits", new Tensor(Tensor.Type.FLOAT32, logits.length, 0));
@@ -92,9 +92,9 @@ final class Executor implements AutoCloseable {
     for (int index = 0; index < angles.length; index++) {
       angles[index].fill(named.get("cos_" + index).floats, named.get("sin_" + index).floats, length, rows);
     }
-    for (Bank bank : banks) bank.prepare(rows, length, nowDropped);
+    for (KVGroup group : groups) group.prepare(rows, length, nowDropped);
     (rows == 1 ? decode : prefill).run();
-    for (Bank bank : banks) bank.commit(length, rows);
+    for (KVGroup group : groups) group.commit(length, rows);
     if (nowDropped != dropped) evictions++;
     dropped = nowDropped;
     length += rows;

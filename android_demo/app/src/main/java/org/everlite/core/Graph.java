@@ -9,7 +9,8 @@ import java.util.Map;
 
 /** A .tflite file, compiled for the CPU. One thread may use it at a time. */
 final class Graph implements AutoCloseable {
-  private static final int MODEL = 1, COMPILED = 3;
+  private static final int MODEL = 1;
+  private static final int COMPILED = 3;
 
   private final long[] handles = new long[4];
   private final ByteBuffer settings; // LiteRT does not copy them

@@ -9,7 +9,9 @@ import java.util.Set;
 
 /** A text bundle's manifest.json. docs/bundles.md describes each field. */
 final class Manifest {
-  static final String NAME = "manifest.json", GRAPH = "model.tflite", TOKENIZER = "tokenizer.json";
+  static final String NAME = "manifest.json";
+  static final String GRAPH = "model.tflite";
+  static final String TOKENIZER = "tokenizer.json";
   static final int NONE = -1;
   private static final int FORMAT_VERSION = 1;
 
@@ -18,7 +20,7 @@ final class Manifest {
   final boolean int8Cache;
   final List<Json> rotaries;
   final int[] layerRotaries; // indices into `rotaries`, or NONE
-  final Map<Integer, List<Integer>> banks = new LinkedHashMap<>(); // window or NONE -> its layers
+  final Map<Integer, List<Integer>> kvGroups = new LinkedHashMap<>(); // window or NONE -> its layers
   final Set<Integer> stopTokens = new HashSet<>();
   final int[] suppressTokens; // never chosen
   final int[] beginSuppressTokens; // never chosen as an answer's first token
@@ -59,8 +61,8 @@ final class Manifest {
       Json rotary = layers.get(index).get("rotary"), span = layers.get(index).get("window");
       layerRotaries[index] = rotary.isNull() ? NONE : rotary.integer(0, rotaries.size() - 1);
       int window = span.isNull() ? NONE : span.integer(1, 1 << 30);
-      if (!banks.containsKey(window)) banks.put(window, new ArrayList<Integer>());
-      banks.get(window).add(index);
+      if (!kvGroups.containsKey(window)) kvGroups.put(window, new ArrayList<Integer>());
+      kvGroups.get(window).add(index);
     }
 
     files = root.get("files").fields();

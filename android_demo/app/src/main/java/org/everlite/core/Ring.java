@@ -2,10 +2,12 @@ package org.everlite.core;
 
 import java.nio.FloatBuffer;
 
-/** Which slot holds which token. The first {@code keep} own the first slots, and the rest take turns after them. */
+/** Which slot holds which token. The attention sinks own the first {@code keep} slots, and the rest take turns. */
 final class Ring {
-  private static final float HIDDEN = -1e30f;
-  private static final int BUCKET = 64, FEWEST_SLOTS = 16, SPARE_SLOTS = 32;
+  private static final float MASK_VALUE = -1e30f;
+  private static final int BUCKET_SLOTS = 64;
+  private static final int FEWEST_SLOTS = 16;
+  private static final int SPARE_SLOTS = 32;
 
   final int keep;
   private final int size, window;
@@ -22,15 +24,15 @@ final class Ring {
 
   /** Slots that a step after {@code length} tokens reads. Each change is a change of shape, so it grows in buckets. */
   int capacity(int length) {
-    return Math.max(FEWEST_SLOTS, (Math.min(length, keep + size) + BUCKET - 1) / BUCKET * BUCKET);
+    return Math.max(FEWEST_SLOTS, (Math.min(length, keep + size) + BUCKET_SLOTS - 1) / BUCKET_SLOTS * BUCKET_SLOTS);
   }
 
   /** mask: [rows, slots + rows], for the rows after {@code length} tokens. */
   void fillMask(FloatBuffer mask, int slots, int rows, int length, int dropped) {
     for (int row = 0; row < rows; row++) {
       int start = row * (slots + rows), oldest = length + row - window + 1;
-      for (int at = 0; at < slots + rows; at++) mask.put(start + at, HIDDEN);
-      // Kept tokens count as standing just before the oldest survivor.
+      for (int at = 0; at < slots + rows; at++) mask.put(start + at, MASK_VALUE);
+      // Attention sinks count as standing just before the oldest survivor.
       for (int token = 0; token < Math.min(keep, length); token++) {
         if (token + dropped >= oldest) mask.put(start + token, 0);
       }

@@ -10,7 +10,8 @@ import java.util.regex.Pattern;
 
 /** The bundle's tokenizer.json, in the copy of Hugging Face's library that LiteRT-LM carries. */
 final class Tokenizer implements AutoCloseable {
-  private static final int MEGABYTES = 64, HEAD = 4096;
+  private static final int MEGABYTES = 64;
+  private static final int HEAD = 4096;
   private static final Pattern BATCH_SETTING =
       Pattern.compile("\"(?:truncation|padding)\"\\s*:\\s*(\\{(?:[^\\{\\}]++|\\{[^\\{\\}]*\\})*\\})");
 

@@ -17,7 +17,8 @@ import org.everlite.core.ChatWorker;
 
 /** The one screen. It holds no state of its own, and draws the worker's. */
 public final class ChatActivity extends Activity implements View.OnClickListener {
-  private static final int PICK_FOLDER = 1, REDRAW_MILLISECONDS = 50;
+  private static final int PICK_FOLDER = 1;
+  private static final int REDRAW_MILLISECONDS = 50;
 
   private final AtomicBoolean redrawing = new AtomicBoolean();
   private DemoApplication app;

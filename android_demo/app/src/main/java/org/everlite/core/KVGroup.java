@@ -3,8 +3,8 @@ package org.everlite.core;
 import java.util.List;
 import java.util.Map;
 
-/** The keys and values of the layers that share a window, with their mask and the tensor for their new rows. */
-final class Bank {
+/** The KV cache of the layers that share a window, with their mask and the tensor for their new rows. */
+final class KVGroup {
   private static final float SMALLEST_SCALE = 1e-30f;
 
   private final Ring ring;
@@ -12,13 +12,13 @@ final class Bank {
   private final Angles[] angles; // by layer; null for one without rotary
   private final Tensor[] values, scales; // the keys of all layers, then their values; no scales in float32
   private final Tensor mask, newRows;
-  private final float[][] keptKeys; // by layer, [keep, heads, size], as the graph returned them
+  private final float[][] sinkKeys; // by layer, [keep, heads, size], as the graph returned them
   private final float[] row;
   private final byte[] rounded;
-  private int slots, rows, keptShift;
+  private int slots, rows, sinkShift;
 
   /** Adds its tensors to {@code named}, which owns them. */
-  Bank(Manifest m, int index, List<Integer> members, Ring ring, Angles[] all, Map<String, Tensor> named) {
+  KVGroup(Manifest m, int index, List<Integer> members, Ring ring, Angles[] all, Map<String, Tensor> named) {
     this.ring = ring;
     heads = m.heads;
     size = m.headSize;
@@ -38,13 +38,13 @@ final class Bank {
     named.put("mask_" + index, mask = new Tensor(Tensor.Type.FLOAT32, Executor.CHUNK * (most + Executor.CHUNK), 0, 2, 3));
     newRows = new Tensor(Tensor.Type.FLOAT32, (long) Executor.CHUNK * values.length * heads * size, 0);
     named.put("new_kv_" + index, newRows);
-    keptKeys = new float[layers][ring.keep * heads * size];
+    sinkKeys = new float[layers][ring.keep * heads * size];
     row = new float[values.length * heads * size];
     rounded = new byte[size];
     grow(0);
   }
 
-  /** Spreads the heads apart, the last first. What is left between them is stale but finite, and hidden. */
+  /** Spreads the heads apart, the last first. What is left between them is stale but finite, and masked. */
   private void grow(int length) {
     int wanted = ring.capacity(length);
     if (wanted <= slots) return;
@@ -68,13 +68,13 @@ final class Bank {
       rows = count;
     }
     ring.fillMask(mask.floats, slots, count, length, dropped);
-    if (dropped == keptShift) return;
+    if (dropped == sinkShift) return;
     for (int layer = 0; layer < layers; layer++) { // from the originals, so errors never add up
-      float[] keys = keptKeys[layer].clone();
+      float[] keys = sinkKeys[layer].clone();
       if (angles[layer] != null) angles[layer].advance(keys, size, dropped);
       for (int token = 0; token < ring.keep; token++) write(layer, token, keys, token * heads * size);
     }
-    keptShift = dropped;
+    sinkShift = dropped;
   }
 
   /** Stores the rows of the step that has just run. */
@@ -85,7 +85,7 @@ final class Bank {
     for (int token = length; token < length + count; token++) {
       newRows.floats.get(row);
       for (int at = 0; at < values.length; at++) {
-        if (token < ring.keep && at < layers) System.arraycopy(row, at * part, keptKeys[at], token * part, part);
+        if (token < ring.keep && at < layers) System.arraycopy(row, at * part, sinkKeys[at], token * part, part);
         write(at, ring.slot(token), row, at * part);
       }
     }
