@@ -12,7 +12,8 @@ from common import CONTEXT, THREADS, exported, interleaved, print_machine, print
 sys.path.append(str(Path(__file__).parents[1] / "tools"))
 from jvm import Core
 
-_MESSAGE, _TOKENS = "Write a long story about a lighthouse keeper.", 128
+_MESSAGE = "Write a long story about a lighthouse keeper."
+_TOKENS = 128
 
 
 def main(_: list[str]) -> None:
@@ -25,11 +26,8 @@ def main(_: list[str]) -> None:
             return float(core("answer", message=_MESSAGE, tokens=_TOKENS)["rate"])
 
         def python() -> float:
-            return (
-                model.session()
-                .generate([{"role": "user", "content": _MESSAGE}], _TOKENS, draft="off")
-                .stats.decode_rate
-            )
+            result = model.session().generate([{"role": "user", "content": _MESSAGE}], _TOKENS, draft="off")
+            return result.stats.decode_rate
 
         ours, base = interleaved({"Java": java, "Python": python}).values()
     print_table(["Tokens a second", "Java", "Python"], [["Decode", f"{ours:.0f} ({ours / base:.2f}x)", f"{base:.0f}"]])

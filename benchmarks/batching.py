@@ -10,6 +10,7 @@ import everlite
 from common import (
     CONTEXT,
     DECODED,
+    GREEDY,
     MODEL,
     THREADS,
     exported,
@@ -22,16 +23,17 @@ from common import (
 )
 from peers import Peers
 
-COUNT, SHORT, LONG = 8, 64, 1000
+COUNT = 8  # conversations
+SHORT = 64  # tokens in a prompt
+LONG = 1000  # tokens in a prompt
 STAGGER_SECONDS = 0.5
-GREEDY: everlite.Options = {"temperature": 0, "ignore_stop_tokens": True, "draft": "off"}
 
 
-def together(model: everlite.Model) -> float:
+def together(model: everlite.Model, length: int = SHORT) -> float:
     """The total decode rate. As in the peer's tool, the prompts are read first."""
     sessions = [model.session() for _ in range(COUNT)]
     for seed, session in enumerate(sessions):
-        session.feed(prompt(SHORT, seed))
+        session.feed(prompt(length, seed))
     start = time.perf_counter()
     streams = [session.stream(max_tokens=DECODED, **GREEDY) for session in sessions]
     return COUNT * len(list(zip(*streams, strict=True))) / (time.perf_counter() - start)
@@ -41,7 +43,8 @@ def long_prompts(model: everlite.Model, at_once: bool) -> float:
     """Seconds until all eight are answered."""
 
     def answer(index: int) -> None:
-        time.sleep(index * STAGGER_SECONDS * at_once)
+        if at_once:
+            time.sleep(index * STAGGER_SECONDS)
         model.session().generate(prompt(LONG, index), DECODED, **GREEDY)
 
     start = time.perf_counter()

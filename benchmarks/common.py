@@ -28,7 +28,10 @@ THREADS = flags.DEFINE_integer("threads", 2, "Threads for every contestant.")
 for _client in ("httpx", "httpx2"):  # absl would show a line for each request
     logging.getLogger(_client).setLevel(logging.WARNING)
 
-CONTEXT, DECODED = 2048, 64
+CONTEXT = 2048  # tokens
+DECODED = 64  # tokens in a timed answer
+COMMAND = [sys.executable, "-m", "everlite_cli"]
+GREEDY: everlite.Options = {"temperature": 0, "ignore_stop_tokens": True, "draft": "off"}
 
 Figures = dict[str, float]
 
@@ -57,8 +60,11 @@ def run(*command: str | Path, stdin: str | Path = os.devnull) -> Run:
 
 def resident_megabytes(process: int | str = "self", peak: bool = False) -> float:
     """Linux only. 0 for a process that has ended."""
-    size = re.search(rf"Vm{'HWM' if peak else 'RSS'}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
-    return int(size[1]) * 1024 / 1e6 if size else 0
+    field = "VmHWM" if peak else "VmRSS"
+    size = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{process}/status").read_text())
+    if not size:
+        return 0
+    return int(size[1]) * 1024 / 1e6
 
 
 def work_folder() -> Path:
@@ -79,16 +85,20 @@ def measure(model: everlite.Model, length: int, decoded: int = DECODED) -> everl
 
     A session of its own reuses no earlier request's prefix.
     """
-    return (
-        model.session().generate(prompt(length), decoded + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats
-    )
+    return model.session().generate(prompt(length), decoded + 1, **GREEDY).stats
+
+
+def rotated(names: Sequence[str], places: int) -> list[str]:
+    first = places % len(names)
+    return [*names[first:], *names[:first]]
 
 
 def interleaved(contestants: Mapping[str, Callable[[], float]], most_rounds: int = 1000) -> Figures:
     """Medians. The machine's speed drifts, so each round measures everyone, starting with someone else."""
-    names, samples = list(contestants), defaultdict(list)
+    names = list(contestants)
+    samples = defaultdict(list)
     for index in range(min(ROUNDS.value, most_rounds)):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
+        for name in rotated(names, index):
             samples[name].append(contestants[name]())
         print(*(f"{name} {samples[name][-1]:.4g}" for name in names), sep=", ", file=sys.stderr)
     return {name: statistics.median(samples[name]) for name in names}

@@ -2,13 +2,13 @@
 
 import functools
 import json
-import sys
 
 from absl import app, flags
 
 import everlite
 from bandwidth import sweeps_per_second
 from common import (
+    COMMAND,
     CONTEXT,
     DECODED,
     MODEL,
@@ -49,27 +49,31 @@ def bytes_of_a_step(model: everlite.Model, length: int) -> int:
 def compare_speed(peers: Peers, weights: str) -> None:
     model = everlite.load(exported(weights), CONTEXT, threads=THREADS.value)
     measure(model, 2, 1)
-    rows, kind = [], {"int8": "Q8_0", "int4": "Q4_0"}[weights]
-    for name, case in CASES.items():
-        contestants = {f"everlite {weights}": functools.partial(ours, model, *case)}
+    kind = {"int8": "Q8_0", "int4": "Q4_0"}[weights]
+    rows = []
+    for name, (length, decoded) in CASES.items():
+        contestants = {f"everlite {weights}": functools.partial(ours, model, length, decoded)}
         if weights == "int8":
-            contestants["LiteRT-LM int8"] = functools.partial(peers.litert_lm_rate, *case)
+            contestants["LiteRT-LM int8"] = functools.partial(peers.litert_lm_rate, length, decoded)
         # Its default is flash attention, which is the slower at some lengths.
         for label, setting in [(f"llama.cpp {kind}", "auto"), ("the same, `-fa off`", "off")]:
-            contestants[label] = functools.partial(peers.llama_cpp_rate, kind, *case, setting)
-        size = bytes_of_a_step(model, case[0])
-        contestants["Memory's limit"] = functools.partial(sweeps_per_second, size, THREADS.value)
-        if weights == "int8" or case[0] <= 512:
+            contestants[label] = functools.partial(peers.llama_cpp_rate, kind, length, decoded, setting)
+        size = bytes_of_a_step(model, length)
+        contestants["Bandwidth bound"] = functools.partial(sweeps_per_second, size, THREADS.value)
+        if weights == "int8" or length <= 512:
             us, *others = interleaved(contestants).values()
             rows.append([name, f"{us:.0f}", *(f"{rate:.0f} ({us / rate:.2f}x)" for rate in others)])
-            rows[-1][-1] *= bool(case[1])  # prefill is bound by arithmetic
+            if not decoded:
+                rows[-1][-1] = ""  # prefill is bound by arithmetic
     print_table(["Tokens a second", *contestants], rows)
 
 
 def compare_exports(peers: Peers) -> None:
-    command = [sys.executable, "-m", "everlite_cli", "export", str(peers.checkpoint), f"-o={work_folder()}/timed"]
-    before, theirs, *after = run(*command), peers.export_litertlm(), run(*command), run(*command)
-    us = sorted([before, *after], key=lambda cost: cost.seconds)[1]
+    command = [*COMMAND, "export", str(peers.checkpoint), f"-o={work_folder()}/timed"]
+    costs = [run(*command)]
+    theirs = peers.export_litertlm()
+    costs += [run(*command) for _ in range(2)]
+    us = sorted(costs, key=lambda cost: cost.seconds)[1]
     rows = [
         ["Seconds", f"{us.seconds:.1f}", f"{theirs.seconds:.0f} ({theirs.seconds / us.seconds:.0f}x)"],
         ["Peak memory, MB", f"{us.megabytes:.0f}", f"{theirs.megabytes:.0f} ({theirs.megabytes / us.megabytes:.0f}x)"],

@@ -10,7 +10,7 @@ from absl import app, flags
 
 import everlite
 import everlite_export
-from common import CONTEXT, MODEL, THREADS, print_machine, print_table
+from common import CONTEXT, MODEL, THREADS, print_machine, print_table, rotated
 
 DATA = flags.DEFINE_string("data", None, "The folder of public data; see docs/performance.md.", required=True)
 DRAFTER = flags.DEFINE_string("drafter", None, "A DFlash drafter for the model.")
@@ -39,36 +39,50 @@ def loops(tokens: list[int]) -> bool:
 def cell(pairs: list[tuple[everlite.Stats, everlite.Stats]]) -> str:
     """The ratio of the median rates, and the tokens for each step."""
     plain, drafted = (statistics.median(stats.decode_rate for stats in side) for side in zip(*pairs, strict=True))
-    tokens, accepted = sum(s.generated_tokens for _, s in pairs), sum(s.accepted for _, s in pairs)
+    tokens = sum(s.generated_tokens for _, s in pairs)
+    accepted = sum(s.accepted for _, s in pairs)
     return f"{drafted / plain:.2f}x, {tokens / (tokens - accepted):.2f}"
 
 
-def main(_: list[str]) -> None:
-    model = everlite.load(everlite_export.export(MODEL.value, drafter=DRAFTER.value), CONTEXT, threads=THREADS.value)
-    base = (
-        everlite.load(everlite_export.export(MODEL.value), CONTEXT, threads=THREADS.value) if DRAFTER.value else model
-    )
-    drafts: dict[str, str | everlite.Model] = {
-        name: name for name in ["ngram", *["dflash"] * bool(DRAFTER.value), "auto"]
-    }
+def load(name: str, drafter: str | None = None) -> everlite.Model:
+    return everlite.load(everlite_export.export(name, drafter=drafter), CONTEXT, threads=THREADS.value)
+
+
+def chosen_drafts() -> dict[str, str | everlite.Model]:
+    drafts: dict[str, str | everlite.Model] = {"ngram": "ngram"}
+    if DRAFTER.value:
+        drafts["dflash"] = "dflash"
+    drafts["auto"] = "auto"
     if SMALLER.value:
-        drafts["smaller"] = everlite.load(everlite_export.export(SMALLER.value), CONTEXT, threads=THREADS.value)
-    drafts = {name: drafts[name] for name in DRAFTS.value or drafts}
+        drafts["smaller"] = load(SMALLER.value)
+    return {name: drafts[name] for name in DRAFTS.value or drafts}
+
+
+def main(_: list[str]) -> None:
+    model = load(MODEL.value, DRAFTER.value)
+    base = load(MODEL.value) if DRAFTER.value else model
+    drafts = chosen_drafts()
+
+    def answer(text: str, draft: str) -> everlite.Result:
+        messages = [{"role": "user", "content": text}]
+        if draft == "off":
+            return base.generate(messages, TOKENS.value, temperature=0, draft="off")
+        return model.generate(messages, TOKENS.value, temperature=0, draft=drafts[draft])
+
     rows = []
     for name in SETS.value:
-        groups: defaultdict[bool, list[dict[str, everlite.Stats]]] = defaultdict(list)
+        groups: defaultdict[str, list[dict[str, everlite.Stats]]] = defaultdict(list)
         for index, text in enumerate(prompts(name)[: PROMPTS.value]):
-            order, results = ["off", *drafts], {}
-            for draft in order[index % len(order) :] + order[: index % len(order)]:
-                results[draft] = (base if draft == "off" else model).generate(
-                    [{"role": "user", "content": text}], TOKENS.value, temperature=0, draft=drafts.get(draft, "off")
-                )
-            if all(len(result.tokens) >= 8 for result in results.values()):  # a shorter answer has no rate to speak of
-                looping = any(loops(result.tokens) for result in results.values())
-                groups[looping].append({draft: result.stats for draft, result in results.items()})
-        for looping, group in sorted(groups.items()):
+            results = {draft: answer(text, draft) for draft in rotated(["off", *drafts], index)}
+            if any(len(result.tokens) < 8 for result in results.values()):  # so short an answer has no rate to speak of
+                continue
+            label = name
+            if any(loops(result.tokens) for result in results.values()):
+                label += ", looping"
+            groups[label].append({draft: result.stats for draft, result in results.items()})
+        for label, group in sorted(groups.items()):
             cells = [cell([(stats["off"], stats[draft]) for stats in group]) for draft in drafts]
-            rows.append([name + ", looping" * looping, str(len(group)), *cells])
+            rows.append([label, str(len(group)), *cells])
             print(*rows[-1], file=sys.stderr)
     print_table(["Speed, and tokens a step", "Answers", *drafts], rows)
     print_machine()

@@ -10,6 +10,7 @@ from absl import app, flags
 import everlite
 import everlite_export
 from common import (
+    COMMAND,
     CONTEXT,
     DECODED,
     MODEL,
@@ -31,7 +32,8 @@ _PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time, 
 def same_answers(model: everlite.Model, file: Path) -> str:
     import litert_lm
 
-    same, greedy = 0, litert_lm.SamplerConfig(top_k=1)
+    same = 0
+    greedy = litert_lm.SamplerConfig(top_k=1)
     with litert_lm.Engine(str(file), backend=litert_lm.Backend.CPU(thread_count=THREADS.value)) as engine:
         for text in _PROMPTS:
             options = {"apply_prompt_template": False, "sampler_config": greedy, "max_output_tokens": 32}
@@ -40,12 +42,14 @@ def same_answers(model: everlite.Model, file: Path) -> str:
                 theirs = session.run_decode().texts[0]
             ours = model.generate(text, 32, temperature=0).text
             print(repr(ours), repr(theirs), sep="\n", file=sys.stderr)
-            same += ours == theirs
+            if ours == theirs:
+                same += 1
     return f"{same} of {len(_PROMPTS)}"
 
 
 def long_chat(model: everlite.Model) -> str:
-    session, countries = model.session(), ["France", "Italy", "Spain", "Japan"]
+    session = model.session()
+    countries = ["France", "Italy", "Spain", "Japan"]
     for turn in range(200):
         question = f"What is the capital of {countries[turn % 4]}?"
         answer = session.generate([{"role": "user", "content": question}], 12, temperature=0).text
@@ -53,13 +57,14 @@ def long_chat(model: everlite.Model) -> str:
 
 
 def main(_: list[str]) -> None:
-    peers, command = Peers(work_folder(), MODEL.value, THREADS.value), [sys.executable, "-m", "everlite_cli"]
-    theirs, ours = peers.litertlm(), work_folder() / "ours.litertlm"
-    cost = run(*command, "export", MODEL.value, "--format=litertlm", f"-c={CONTEXT}", "-o", ours)
+    peers = Peers(work_folder(), MODEL.value, THREADS.value)
+    theirs = peers.litertlm()
+    ours = work_folder() / "ours.litertlm"
+    cost = run(*COMMAND, "export", MODEL.value, "--format=litertlm", f"-c={CONTEXT}", "-o", ours)
     reference = everlite_export.export(MODEL.value, weights="float32")
     rows = [["Our `.litertlm` export", f"{cost.seconds:.1f} s, {cost.megabytes:.0f} MB"]]
     for name, file in [("our", ours), ("litert-torch's", theirs)]:
-        output = run(*command, "eval", file, str(TEXT.value), "--reference", reference, "--json").output
+        output = run(*COMMAND, "eval", file, str(TEXT.value), "--reference", reference, "--json").output
         rows.append([f"Mean KL of {name} file", f"{json.loads(output[output.index('{') :])['kl']:.4f}"])
     model = everlite.load(theirs, threads=THREADS.value, rotary=everlite_export.rotary_settings(MODEL.value))
     rows.append(["Their file: greedy answers of 32 tokens that equal LiteRT-LM's", same_answers(model, theirs)])

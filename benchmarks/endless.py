@@ -13,7 +13,9 @@ TEXT = flags.DEFINE_string("text", None, "The text: H. G. Wells, The Time Machin
 TOKENS = flags.DEFINE_integer("tokens", 1_000_000, "Length of the stream.")
 CONTEXT = flags.DEFINE_integer("context", 128, "The context.")
 
-_DROP, _WARM, _SCORED = 64, 1024, 1024
+_DROP = 64  # tokens
+_WARM = 1024  # tokens that are read before the passage
+_SCORED = 1024  # tokens in the passage
 
 
 def score(session: everlite.Session, ids: list[int]) -> tuple[float, float]:
@@ -22,14 +24,17 @@ def score(session: everlite.Session, ids: list[int]) -> tuple[float, float]:
     logits = session.logits(ids[:-1])
     seconds = time.perf_counter() - start
     logits -= logits.max(axis=1, keepdims=True)
-    return float((np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(logits)), ids[1:]]).sum()), seconds
+    losses = np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(logits)), ids[1:]]
+    return float(losses.sum()), seconds
 
 
 def main(_: list[str]) -> None:
     model = everlite.load(exported(), CONTEXT.value, drop=_DROP, threads=THREADS.value)
     ids = model.tokenizer.encode(everlite.read_text(str(TEXT.value)))
     ids = ids[: len(ids) // _DROP * _DROP]  # so that evictions fall on the same words in every pass
-    old, read, rows = model.session(), 0, []
+    old = model.session()
+    read = 0
+    rows = []
     while read < TOKENS.value:
         # A new session reads the same passage in turn with the old one, so the machine's drift falls on both.
         young = model.session()
@@ -37,9 +42,11 @@ def main(_: list[str]) -> None:
             session.feed(ids[:_WARM])
         pieces = [ids[at : at + _DROP + 1] for at in range(_WARM, _WARM + _SCORED, _DROP)]
         scores = np.array([[score(session, piece) for session in (old, young)] for piece in pieces])
-        loss, seconds = scores[:, 0, 0].sum() / _SCORED, np.median(scores[..., 1], axis=0)
+        loss = scores[:, 0, 0].sum() / _SCORED
+        seconds = np.median(scores[..., 1], axis=0)
         old.feed(ids[_WARM + _SCORED :])
-        place, read = read + _WARM + _SCORED, read + len(ids)
+        place = read + _WARM + _SCORED
+        read += len(ids)
         rows.append([f"{place:,}", f"{loss:.3f}", f"{seconds[0] / seconds[1]:.2f}x", f"{resident_megabytes():.0f}"])
         print(*rows[-1], file=sys.stderr)
     print_table(["Tokens read", "Loss on one passage", "Step time, against a new session", "Resident MB"], rows)

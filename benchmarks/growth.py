@@ -29,7 +29,8 @@ def cases(model: everlite.Model, ears: everlite.SpeechModel) -> dict[str, tuple[
         return model.generate("Hi", 1, json_schema={"type": "object", "properties": fields, "required": [*fields]})
 
     def saved(count: int) -> object:
-        (session := model.session()).generate([1] * count, 0)
+        session = model.session()
+        session.generate([1] * count, 0)
         file.unlink(missing_ok=True)
         session.save(file)
         return model.restore(file)

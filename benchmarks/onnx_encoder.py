@@ -34,7 +34,10 @@ def _values(tensor: Tensor) -> tuple[Array, Array | None]:
     if not isinstance(tensor.data, Stored):
         return np.asarray(tensor.data), None
     rows, scales = zip(*tensor.data.bands(), strict=True)
-    return np.concatenate(rows).reshape(tensor.shape), None if scales[0] is None else np.concatenate(scales)
+    values = np.concatenate(rows).reshape(tensor.shape)
+    if scales[0] is None:
+        return values, None
+    return values, np.concatenate(scales)
 
 
 class _Translation:
@@ -57,7 +60,8 @@ class _Translation:
         return output
 
     def translate(self, operator: Operator) -> str:
-        node, options = self.node, operator.options[1] if operator.options else {}
+        node = self.node
+        options = operator.options[1] if operator.options else {}
         inputs: list[Any] = list(operator.inputs)
         x, *rest = inputs
         match operator.code:
@@ -74,15 +78,21 @@ class _Translation:
                 start = int(rest[0].data[axis])
                 return node("Slice", x, *np.array([[start], [start + operator.output.shape[axis]], [axis]]))
             case "BATCH_MATMUL":
-                return node("MatMul", x, node("Transpose", rest[0], perm=[0, 1, 3, 2]) if options["adjY"] else rest[0])
+                if options["adjY"]:
+                    return node("MatMul", x, node("Transpose", rest[0], perm=[0, 1, 3, 2]))
+                return node("MatMul", x, rest[0])
             case "FULLY_CONNECTED":
                 weight, scales = _values(rest[0])
                 if scales is not None:
                     return node("DynamicQuantizeMatMul", x, weight.T, scales, None, rest[1], domain="com.microsoft")
-                return node("Add", node("MatMul", x, weight.T), rest[1]) if rest[1] else node("MatMul", x, weight.T)
+                product = node("MatMul", x, weight.T)
+                if rest[1]:
+                    return node("Add", product, rest[1])
+                return product
             case "CONV_2D" | "DEPTHWISE_CONV_2D":
                 kernel = rest[0].data.transpose((0, 3, 1, 2) if operator.code == "CONV_2D" else (3, 0, 1, 2))
-                planes, strides = node("Transpose", x, perm=[0, 3, 1, 2]), [options["strideH"]] * 2
+                planes = node("Transpose", x, perm=[0, 3, 1, 2])
+                strides = [options["strideH"]] * 2
                 planes = node("Conv", planes, kernel, rest[1], group=x.shape[3], strides=strides)
                 return node("Transpose", planes, perm=[0, 2, 3, 1])
         return node(_SAME[operator.code], *inputs)
@@ -92,7 +102,8 @@ def onnx_step(checkpoint: Path, inputs: dict[str, Array], size: int, threads: in
     """Runs a step of `size` frames on `inputs`. The first result is the frames."""
     source = Source.find(checkpoint)
     graph = encoder(_Weights(TensorFiles.of(source), "int8"), read_settings(source, read_config(source)), size)
-    translation, describe = _Translation(graph.inputs), onnx.helper.make_tensor_value_info
+    translation = _Translation(graph.inputs)
+    describe = onnx.helper.make_tensor_value_info
     for operator in graph.pruned()[0]:
         translation.names[operator.output] = translation.translate(operator)
     feed = {tensor.name: inputs[tensor.name] for tensor in graph.inputs}

@@ -21,14 +21,17 @@ CONVERTERS = ["litert-torch==0.10.0", "torch==2.13.0", "transformers==5.17.*", "
 
 
 def _figure(pattern: str, output: str) -> float:
-    if not (match := re.search(pattern, output)):
+    match = re.search(pattern, output)
+    if not match:
         sys.exit(f"{output}\nfound no rate in this output")
     return float(match[1])
 
 
 class Peers:
     def __init__(self, work: Path, model: str, threads: int) -> None:
-        self.work, self.name, self.threads = work, model.split("/")[-1], str(threads)
+        self.work = work
+        self.name = model.split("/")[-1]
+        self.threads = str(threads)
         self.checkpoint = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]))
         work.mkdir(parents=True, exist_ok=True)
 
@@ -47,25 +50,19 @@ class Peers:
 
     def llama_cpp_batch(self, count: int, length: int, decoded: int, flash_attention: str) -> tuple[float, float]:
         """Seconds to read `count` prompts at once, and to decode all of their answers at once."""
-        sizes = [
-            "-npl",
-            str(count),
-            "-npp",
-            str(length),
-            "-ntg",
-            str(decoded),
-            "-c",
-            str(count * (length + decoded + 256)),
-        ]
+        context = count * (length + decoded + 256)
+        sizes = ["-npl", str(count), "-npp", str(length), "-ntg", str(decoded), "-c", str(context)]
         options = [*sizes, "-t", self.threads, "-tb", self.threads, "-fa", flash_attention, "--output-format", "jsonl"]
         output = run(self.llama_cpp("llama-batched-bench"), "-m", self.gguf("Q8_0"), *options).output
         return _figure(r'"t_pp": ([\d.]+)', output), _figure(r'"t_tg": ([\d.]+)', output)
 
     def litert_lm_rate(self, length: int, decoded: int, file: Path | None = None) -> float:
-        program, file = self._environment("litert-lm", [LITERT_LM]) / "litert-lm", file or self.litertlm()
+        program = self._environment("litert-lm", [LITERT_LM]) / "litert-lm"
+        file = file or self.litertlm()
         options = ["-p", str(length), "-d", str(decoded or 1), "--max-num-tokens", str(CONTEXT)]
         output = run(program, "benchmark", file, *options, "--cpu-thread-count", self.threads).output
-        return _figure(rf"{'Decode' if decoded else 'Prefill'} speed: +([\d.]+)", output)
+        phase = "Decode" if decoded else "Prefill"
+        return _figure(rf"{phase} speed: +([\d.]+)", output)
 
     def _environment(self, name: str, packages: list[str]) -> Path:
         folder = self.work / name
@@ -90,7 +87,8 @@ class Peers:
         """One of llama.cpp's programs, built for this processor."""
         build = self.work / "llama-build"
         if not (build / "bin" / tool).exists():
-            source, cmake = self._llama_cpp_source(), self.work / "build/bin/cmake"
+            source = self._llama_cpp_source()
+            cmake = self.work / "build/bin/cmake"
             print("building llama.cpp (about ten minutes)", file=sys.stderr)
             options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_CURL=OFF", "-DLLAMA_OPENSSL=OFF"]
             run(cmake, "-S", source, "-B", build, *options, "-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_SERVER=OFF")
@@ -99,7 +97,8 @@ class Peers:
 
     def gguf(self, kind: str) -> Path:
         """The checkpoint in one of llama.cpp's types, such as Q8_0."""
-        half, file = self.work / f"{self.name}-F16.gguf", self.work / f"{self.name}-{kind}.gguf"
+        half = self.work / f"{self.name}-F16.gguf"
+        file = self.work / f"{self.name}-{kind}.gguf"
         partial = self.work / "partial.gguf"
         if not half.exists():
             python = self._environment("converters", CONVERTERS) / "python"

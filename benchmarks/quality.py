@@ -6,7 +6,7 @@ import sys
 from absl import app, flags
 
 import everlite
-from common import MODEL, print_table, run, work_folder
+from common import COMMAND, MODEL, print_table, run, work_folder
 
 TEXT = flags.DEFINE_string("text", None, "The text to score: H. G. Wells, The Time Machine.", required=True)
 
@@ -20,15 +20,14 @@ TARGETS = {"int8": (0.005, 150), "int8-calibrated": (0.0035, 150), "int4": (0.11
 
 
 def main(_: list[str]) -> None:
-    command, rows = [sys.executable, "-m", "everlite_cli"], []
+    rows = []
     folders = {name: work_folder() / f"{MODEL.value.split('/')[-1]}-{name}" for name in EXPORTS}
     for name, options in EXPORTS.items():
-        cost = run(*command, "export", MODEL.value, "-o", folders[name], *options)
+        cost = run(*COMMAND, "export", MODEL.value, "-o", folders[name], *options)
         if name == "float32":
             continue
-        output = run(
-            *command, "eval", folders[name], str(TEXT.value), "--reference", folders["float32"], "--json"
-        ).output
+        scoring = ["eval", str(folders[name]), str(TEXT.value), f"--reference={folders['float32']}", "--json"]
+        output = run(*COMMAND, *scoring).output
         report = json.loads(output[output.index("{") :])
         megabytes = everlite.describe_bundle(folders[name]).size / 1e6
         if MODEL.value == MODEL.default and (report["kl"] > TARGETS[name][0] or megabytes > TARGETS[name][1]):

@@ -16,26 +16,34 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import save_file
 
 import everlite
-from common import MODEL, THREADS, print_table, run, work_folder
+from common import COMMAND, MODEL, THREADS, print_table, run, work_folder
 
 SHAPES = {
     "Qwen3-0.6B": {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16},
     "Qwen3-4B": {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32},
 }
-VOCABULARY, KV_HEADS, HEAD = 151936, 8, 128
+VOCABULARY = 151936
+KV_HEADS = 8
+HEAD_SIZE = 128
 
 
 def shards(sizes: dict[str, int]) -> list[dict[str, tuple[int, ...]]]:
-    width, inner, queries = sizes["hidden_size"], sizes["intermediate_size"], sizes["num_attention_heads"] * HEAD
+    width = sizes["hidden_size"]
+    intermediate = sizes["intermediate_size"]
+    queries = sizes["num_attention_heads"] * HEAD_SIZE
     attention = {
         "q": (queries, width),
-        "k": (KV_HEADS * HEAD, width),
-        "v": (KV_HEADS * HEAD, width),
+        "k": (KV_HEADS * HEAD_SIZE, width),
+        "v": (KV_HEADS * HEAD_SIZE, width),
         "o": (width, queries),
     }
     layer: dict[str, tuple[int, ...]] = {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
-    layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
-    layer |= {"self_attn.q_norm": (HEAD,), "self_attn.k_norm": (HEAD,)}
+    layer |= {
+        "mlp.gate_proj": (intermediate, width),
+        "mlp.up_proj": (intermediate, width),
+        "mlp.down_proj": (width, intermediate),
+    }
+    layer |= {"self_attn.q_norm": (HEAD_SIZE,), "self_attn.k_norm": (HEAD_SIZE,)}
     layer |= {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
     layers = [{f"model.layers.{i}.{n}.weight": s for n, s in layer.items()} for i in range(sizes["num_hidden_layers"])]
     return [{"model.embed_tokens.weight": (VOCABULARY, width), "model.norm.weight": (width,)}, *layers]
@@ -51,14 +59,14 @@ def write_checkpoint(folder: Path, sizes: dict[str, int], tokenizer: str) -> Non
         }
         save_file(tensors, folder / f"{index}.safetensors")
         places |= dict.fromkeys(shapes, f"{index}.safetensors")
-    config = {"model_type": "qwen3", "vocab_size": VOCABULARY, "num_key_value_heads": KV_HEADS, "head_dim": HEAD}
+    config = {"model_type": "qwen3", "vocab_size": VOCABULARY, "num_key_value_heads": KV_HEADS, "head_dim": HEAD_SIZE}
     (folder / "config.json").write_text(json.dumps(config | sizes | {"tie_word_embeddings": True, "rope_theta": 1e6}))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     shutil.copy(tokenizer, folder / "tokenizer.json")
 
 
 def main(_: list[str]) -> None:
-    command, rows = [sys.executable, "-m", "everlite_cli"], []
+    rows = []
     tokenizer = hf_hub_download(MODEL.value, "tokenizer.json")
     work_folder().mkdir(parents=True, exist_ok=True)
     for name, sizes in SHAPES.items():
@@ -68,9 +76,10 @@ def main(_: list[str]) -> None:
             writer = multiprocessing.Process(target=write_checkpoint, args=(Path(scratch), sizes, tokenizer))
             writer.start()
             writer.join()
-            cost = run(*command, "export", scratch, "-o", bundle := f"{scratch}/bundle")
+            bundle = f"{scratch}/bundle"
+            cost = run(*COMMAND, "export", scratch, "-o", bundle)
             options = ["-p", "32", "-n", "8", "-r", "1", "-t", str(THREADS.value), "--json"]
-            (speed,) = json.loads(run(*command, "bench", bundle, *options).output)
+            (speed,) = json.loads(run(*COMMAND, "bench", bundle, *options).output)
             billions = sum(math.prod(shape) for shard in shards(sizes) for shape in shard.values()) / 1e9
             size = everlite.describe_bundle(bundle).size / 1e6
             figures = size, cost.seconds, cost.seconds / billions, cost.megabytes

@@ -4,7 +4,6 @@ import itertools
 import re
 import statistics
 import subprocess
-import sys
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from absl import app, flags
 
 import everlite
 from common import (
+    COMMAND,
     CONTEXT,
     DECODED,
     THREADS,
@@ -35,19 +35,19 @@ CLIENTS = 16
 
 class Server:
     def __init__(self, process: subprocess.Popen[str], model: str) -> None:
-        match = re.search(r"(http://\S+)/v1", process.stderr.readline()) if process.stderr else None
+        assert process.stderr
+        match = re.search(r"(http://\S+)/v1", process.stderr.readline())
         assert match, "the server did not start"
-        self.url, self.model, self.pid = match[1], model, process.pid
+        self.url = match[1]
+        self.model = model
+        self.pid = process.pid
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.seeds = itertools.count()  # no two prompts share a prefix
 
     def arrivals(self, length: int, count: int) -> Iterator[float]:
         """When each token of a greedy answer reaches the client."""
-        options = {
-            "ignore_eos": True,
-            "draft": "off",
-            "stream_options": {"include_cache": True},
-        }  # a chunk for every token
+        # With include_cache there is a chunk for every token.
+        options = {"ignore_eos": True, "draft": "off", "stream_options": {"include_cache": True}}
         ids = prompt(length, next(self.seeds))
         with self.client.completions.create(
             model=self.model, prompt=ids, max_tokens=count, temperature=0, stream=True, extra_body=options
@@ -71,7 +71,8 @@ def overhead(server: Server, model: everlite.Model) -> str:
 def during_a_long_prompt(server: Server) -> list[list[str]]:
     arrivals = server.arrivals(64, 100_000)
     step = statistics.median(b - a for a, b in itertools.pairwise(itertools.islice(arrivals, 48)))
-    times, waits = [next(arrivals)], []
+    times = [next(arrivals)]
+    waits = []
     with ThreadPoolExecutor(1) as pool:
         reading = pool.submit(lambda: list(server.arrivals(4000, 1)))
         while not reading.done():
@@ -91,9 +92,11 @@ def soak(server: Server) -> list[str]:
     sizes = []
 
     def ask(index: int) -> None:
-        cancelled = index % 5 == 0
-        tokens = list(itertools.islice(server.arrivals(8 + index % 9, 200 if cancelled else 8), 2 if cancelled else 9))
-        assert len(tokens) == (2 if cancelled else 8)
+        length = 8 + index % 9
+        if index % 5 == 0:  # cancelled after two tokens
+            assert len(list(itertools.islice(server.arrivals(length, 200), 2))) == 2
+        else:
+            assert len(list(server.arrivals(length, 8))) == 8
         sizes.append(server.megabytes())
 
     with ThreadPoolExecutor(CLIENTS) as pool:
@@ -104,8 +107,9 @@ def soak(server: Server) -> list[str]:
 
 
 def main(argv: list[str]) -> None:
-    bundle, rows = str(exported()), []
-    command = [sys.executable, "-m", "everlite_cli", "serve", bundle, "--port=0", f"-t={THREADS.value}"]
+    bundle = str(exported())
+    rows = []
+    command = [*COMMAND, "serve", bundle, "--port=0", f"-t={THREADS.value}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             server = Server(process, bundle)

@@ -1,17 +1,21 @@
 """everlite against itself: the cost of evicting, of a large context, and of Python; start-up time; memory."""
 
 import functools
+import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
-from unittest import mock
+from types import CodeType, FrameType
 
 from absl import app, flags
 
 import everlite
 from common import (
+    COMMAND,
     CONTEXT,
+    GREEDY,
     THREADS,
     exported,
     interleaved,
@@ -21,10 +25,11 @@ from common import (
     prompt,
     resident_megabytes,
 )
-from everlite._native import litert
 
 TOKENS = flags.DEFINE_integer("tokens", 100_000, "Length of the answer whose memory is watched; 0 skips it.")
 LONG_CONTEXT = flags.DEFINE_integer("long_context", 512, "The context of that answer.")
+
+TICK_SECONDS = 0.001  # between the profiler's samples
 
 
 def eviction_cost(model: everlite.Model) -> float:
@@ -33,32 +38,37 @@ def eviction_cost(model: everlite.Model) -> float:
     session = model.session()
     session.feed(prompt(CONTEXT - 65))
     for count in (64, model.drop):
-        stats = session.generate(max_tokens=count + 1, temperature=0, ignore_stop_tokens=True, draft="off").stats
+        stats = session.generate(max_tokens=count + 1, **GREEDY).stats
         assert bool(stats.evictions) == bool(rates)
         rates.append(stats.decode_rate)
     return rates[1] / rates[0]
 
 
 def python_share(model: everlite.Model, temperature: float, top_p: float) -> float:
-    """The part of decoding spent outside LiteRT, which only a clock around the private native call can tell."""
-    native, run = 0.0, litert.Call.__call__
+    """The part of decoding spent outside LiteRT, by sampling.
 
-    def timed(call: litert.Call) -> None:
-        nonlocal native
-        start = time.perf_counter()
-        run(call)
-        native += time.perf_counter() - start
+    Python handles a signal only when a native call returns, so all of LiteRT's ticks go to the function that calls it.
+    That is the function with the most.
+    """
+    ticks: Counter[CodeType] = Counter()
+
+    def sample(_: int, frame: FrameType | None) -> None:
+        assert frame
+        passed = int((time.perf_counter() - start) / TICK_SECONDS)
+        ticks[frame.f_code] += passed - ticks.total()
 
     stream = model.stream(prompt(128), 129, temperature=temperature, top_p=top_p, ignore_stop_tokens=True, draft="off")
     next(stream)
-    with mock.patch.object(litert.Call, "__call__", timed):
-        start = time.perf_counter()
-        list(stream)
-        return 1 - native / (time.perf_counter() - start)
+    signal.signal(signal.SIGALRM, sample)
+    start = time.perf_counter()
+    signal.setitimer(signal.ITIMER_REAL, TICK_SECONDS, TICK_SECONDS)
+    list(stream)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return 1 - max(ticks.values()) / ticks.total()
 
 
 def command(bundle: Path, *options: str) -> subprocess.Popen[bytes]:
-    words = [sys.executable, "-m", "everlite_cli", "run", str(bundle), "What is the capital of France?", "-q"]
+    words = [*COMMAND, "run", str(bundle), "What is the capital of France?", "-q"]
     words += ["-t", str(THREADS.value), *options]
     return subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
 
@@ -80,7 +90,8 @@ def memory(bundle: Path, context: int, tokens: int, *sampling: str) -> str:
         assert process.stdout
         while process.stdout.read(256):
             sizes = resident_megabytes(process.pid, peak=True), resident_megabytes(process.pid)
-            samples += [sizes] if all(sizes) else []
+            if all(sizes):
+                samples.append(sizes)
     return f"{samples[len(samples) // 10][1]:.0f}, {samples[-2][1]:.0f}, {max(peak for peak, _ in samples):.0f}"
 
 
@@ -105,8 +116,8 @@ def main(_: list[str]) -> None:
         ["From starting `everlite run` to its first token", f"{start:.2f} s"],
     ]
     runs = [(CONTEXT, 2 * CONTEXT, ["--temp=0.8", "--top-p=0.95", "--seed=0"]), (LONG_CONTEXT.value, TOKENS.value, [])]
-    for context, tokens, sampling in runs * (sys.platform == "linux"):
-        if tokens:
+    for context, tokens, sampling in runs:
+        if tokens and sys.platform == "linux":
             label = f"Resident MB over {tokens:,} tokens with `-c {context}`: after a tenth, at the end, at the peak"
             rows.append([label, memory(bundle, context, tokens, *sampling)])
     print_table(["", "Measured"], rows)
