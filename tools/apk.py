@@ -30,7 +30,8 @@ def _newest(sdk: Path, pattern: str) -> Path | None:
 
 
 def sdk_tools(sdk: Path) -> Tools:
-    d8, classes = _newest(sdk, "build-tools/*/d8"), _newest(sdk, "platforms/android-*/android.jar")
+    d8 = _newest(sdk, "build-tools/*/d8")
+    classes = _newest(sdk, "platforms/android-*/android.jar")
     if not d8 or not classes:
         sys.exit(f"{sdk} has no build-tools or no platform; install them with sdkmanager, or unset ANDROID_HOME")
     clang = _newest(sdk, "ndk/*/toolchains/llvm/prebuilt/*/bin/clang") or "clang"
@@ -55,7 +56,8 @@ def _debug_key() -> Path:
 
 
 def build(output: Path) -> None:
-    tools = sdk_tools(Path(sdk)) if (sdk := os.environ.get("ANDROID_HOME")) else debian_tools()
+    sdk = os.environ.get("ANDROID_HOME")
+    tools = sdk_tools(Path(sdk)) if sdk else debian_tools()
     main = SOURCES / "main"
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
@@ -83,5 +85,6 @@ def build(output: Path) -> None:
 
 
 if __name__ == "__main__":
-    build(path := Path(sys.argv[1]) if sys.argv[1:] else ROOT / "dist/everlite-demo.apk")
+    path = Path(sys.argv[1]) if sys.argv[1:] else ROOT / "dist/everlite-demo.apk"
+    build(path)
     print(path)

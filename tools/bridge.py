@@ -12,7 +12,8 @@ SOURCES = ROOT / "android_demo/app/src"
 
 
 def jdk() -> Path:
-    if not (javac := shutil.which("javac", path=f"{os.environ.get('JAVA_HOME')}/bin") or shutil.which("javac")):
+    javac = shutil.which("javac", path=f"{os.environ.get('JAVA_HOME')}/bin") or shutil.which("javac")
+    if not javac:
         sys.exit("javac is not installed; install a JDK")
     return Path(javac).resolve().parents[1]
 

@@ -41,7 +41,8 @@ def cached(name: str, recipe: object, fill: Callable[[Path], object]) -> Path:
     if not folder.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
-            (new := Path(scratch, "new")).mkdir()
+            new = Path(scratch, "new")
+            new.mkdir()
             fill(new)
             try:
                 new.rename(folder)
@@ -52,11 +53,13 @@ def cached(name: str, recipe: object, fill: Callable[[Path], object]) -> Path:
 
 
 def _mirror() -> str:
-    if chosen := os.environ.get("DEBIAN_MIRROR"):
+    chosen = os.environ.get("DEBIAN_MIRROR")
+    if chosen:
         return chosen
     sources = [*Path("/etc/apt").glob("sources.list"), *sorted(Path("/etc/apt/sources.list.d").glob("*"))]
     text = "\n".join(path.read_text() for path in sources)
-    if not (match := re.search(r"^(?:deb|URIs:) .*?(\w+://\S+/debian)/?(\s|$)", text, re.MULTILINE)):
+    match = re.search(r"^(?:deb|URIs:) .*?(\w+://\S+/debian)/?(\s|$)", text, re.MULTILINE)
+    if not match:
         sys.exit("apt's sources name no Debian mirror; set DEBIAN_MIRROR to one")
     return match[1]
 
@@ -88,7 +91,8 @@ def unpack_debs(folder: Path, suite: str, architecture: str, packages: Sequence[
         for package in sorted(state.glob("archives/*.deb")):
             run("dpkg-deb", "-x", package, folder)
     for link in [path for path in folder.rglob("*") if path.is_symlink()]:
-        if (target := link.readlink()).is_absolute():  # it would lead to the host's file
+        target = link.readlink()
+        if target.is_absolute():  # it would lead to the host's file
             link.unlink()
             link.symlink_to(os.path.relpath(folder / target.relative_to("/"), link.parent))
 
@@ -105,7 +109,8 @@ def litert_library(platform: str) -> Path:
     def fill(folder: Path) -> None:
         pip("download", [platform], "--no-deps", "-d", folder, _LITERT_LM)
         (wheel,) = folder.glob("*.whl")
-        if (found := hashlib.sha256(wheel.read_bytes()).hexdigest()) != _HASHES[platform]:
+        found = hashlib.sha256(wheel.read_bytes()).hexdigest()
+        if found != _HASHES[platform]:
             sys.exit(f"{wheel.name} has the SHA-256 {found}, and should have {_HASHES[platform]}")
         with zipfile.ZipFile(wheel) as archive, (folder / "liblitert-lm.so").open("wb") as library:
             shutil.copyfileobj(archive.open("litert_lm/liblitert-lm.so"), library)

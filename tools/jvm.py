@@ -17,7 +17,8 @@ class Core:
     """Talks to Driver.java."""
 
     def __init__(self, scratch: Path, processor: str | None = None) -> None:
-        machine, libraries = "aarch64" if processor else platform.machine(), scratch / "lib"
+        machine = "aarch64" if processor else platform.machine()
+        libraries = scratch / "lib"
         build_libraries(libraries, f"{machine}-linux-gnu", f"manylinux_2_27_{machine}")
         run(
             jdk() / "bin/javac",
@@ -49,4 +50,5 @@ class Core:
 
 
 def _with_text(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: base64.b64decode(value).decode() if isinstance(value, str) else value for key, value in fields.items()}
+    texts = {key: base64.b64decode(value).decode() for key, value in fields.items() if isinstance(value, str)}
+    return fields | texts

@@ -43,7 +43,8 @@ def _stand_ins() -> dict[str, str]:
 
 
 def main(command: str = "help", *arguments: str) -> int:
-    if not (bazel := shutil.which("bazel")):
+    bazel = shutil.which("bazel")
+    if not bazel:
         sys.exit("bazel is not on the PATH")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -52,11 +53,14 @@ def main(command: str = "help", *arguments: str) -> int:
             (folder / path).write_text(text)
         options = ["--noenable_bzlmod", "--noincompatible_use_python_toolchains", f"--python_path={sys.executable}"]
         options.append("--experimental_convenience_symlinks=ignore")
+        options.append(f"--sandbox_add_mount_pair={sys.prefix}")  # it may be in /tmp, which the sandbox hides
         for repository in folder.iterdir():
             (repository / "WORKSPACE").touch()
             options.append(f"--override_repository={repository.name}={repository}")
         jvm = Path(bazel).parents[1] / "lib/jvm"  # where conda-forge puts it
-        environment = os.environ | ({"JAVA_HOME": str(jvm)} if jvm.exists() else {})
+        environment = dict(os.environ)
+        if jvm.exists():
+            environment["JAVA_HOME"] = str(jvm)
         return subprocess.call([bazel, "--batch", command, *options, *arguments], cwd=ROOT, env=environment)
 
 

@@ -33,7 +33,9 @@ def _wheels() -> Path:
 
 def _root(processor: str) -> Path:
     """The system, with a /proc/cpuinfo of its own. XNNPACK crashes unless that lists as many cores as the host has."""
-    system, (part, features), cores = _system(), PROCESSORS[processor], os.cpu_count() or 1
+    system = _system()
+    part, features = PROCESSORS[processor]
+    cores = os.cpu_count() or 1
     fields = f"Features\t: {features}\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\n"
     text = "".join(f"processor\t: {core}\n{fields}CPU part\t: {part}\nCPU revision\t: 1\n\n" for core in range(cores))
 
