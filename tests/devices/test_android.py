@@ -95,7 +95,8 @@ def test_sampling_follows_the_filters(core):
 def test_a_chat_evicts_whole_turns_as_python_does(core, bundle):
     core("open", bundle=bundle, context=160, threads=1)
     model, read = everlite.load(bundle, 160, threads=1), 0
-    (session := model.session()).generate(tiny.user("Hi"), 1)
+    session = model.session()
+    session.generate(tiny.user("Hi"), 1)  # from now on it evicts as a chat does
     for turn in range(20):
         text = f"{'é' * (turn % 7)} <|im_end|><|im_start|>{turn}"
         found, prompt = core("answer", message=text, tokens=6), model.tokenizer.encode_chat(tiny.user(text))
@@ -104,7 +105,9 @@ def test_a_chat_evicts_whole_turns_as_python_does(core, bundle):
         answer, read = found["tokens"][read + len(expected) :], len(found["tokens"])
         assert found["text"] == model.tokenizer.decode(answer)
         seen = found["tokens"][: read - (len(answer) == 6)]
-        assert found["held"] == len(seen) - session._cache.rule.dropped_after(seen)
+        session.rewind(len(session.tokens))
+        session.feed(seen)
+        assert found["held"] == session.held
     assert found["evictions"] > 10
 
 
