@@ -12,6 +12,7 @@ import everlite
 import everlite_export
 from support import tiny, tiny_drafter, tiny_speech
 from support.oracles import SMOLLM2
+from support.tapped_speech import TappedModel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -107,6 +108,13 @@ def speech(tmp_path_factory, _home):
 @pytest.fixture(scope="session")
 def ears(speech):
     with everlite.load(speech().bundle, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def tapped(speech):
+    """The same model as `ears`, for one test alone, with a backend that it can watch or break."""
+    with TappedModel(speech().bundle) as loaded:
         yield loaded
 
 

@@ -7,8 +7,8 @@ from everlite._api.options import Options
 from everlite._api.results import Chunk, Result, Stats
 from everlite._api.session import Session
 from everlite._api.stream import Stream
+from everlite._audio.reading import Audio, open_audio
 from everlite._engine.status import Status
-from everlite._speech.audio import Audio, open_audio
 from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream
 from everlite._speech.transcript import Span, Transcript

@@ -1,10 +1,13 @@
 """Odd audio files are read whole and at the right speed, and cut or damaged ones are refused."""
 
 import io
+import os
 import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ import soundfile
 
 import everlite
 from support import recordings
+from support.interrupts import at_every_line
 from support.recordings import BEYOND_FFMPEG, HERTZ, JOINED, SECONDS, SHOW_A_CUT, SINGLE, cut, overwritten, read, tone
 
 RATE = 16000
@@ -136,6 +140,92 @@ def test_a_closed_file_is_not_read():
         next(blocks)
     with pytest.raises(everlite.Error, match="closed"):
         next(blocks)
+
+
+def test_what_is_not_a_binary_file_is_refused(tmp_path):
+    closed = io.BytesIO()
+    closed.close()
+    with (tmp_path / "out.wav").open("wb") as written:
+        for wrong in (None, 3, b"RIFF", io.StringIO("RIFF"), closed, written):
+            with pytest.raises(everlite.Error, match="open for reading bytes"):
+                everlite.open_audio(wrong)
+
+
+def test_an_object_with_only_read_will_do():
+    data = recordings.written()
+    np.testing.assert_array_equal(read(SimpleNamespace(read=io.BytesIO(data).read)), read(data))
+
+
+def test_a_file_does_not_seem_to_end_after_a_failure():
+    with everlite.open_audio(io.BytesIO(cut(recordings.written()))) as audio:
+        with pytest.raises(everlite.Error, match="truncated"):
+            list(audio)
+        with pytest.raises(everlite.Error, match="earlier read"):
+            list(audio)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_read_skips_nothing():
+    data = recordings.written()
+    whole = read(data)
+    outcomes = set()
+
+    def read_on(subject):
+        for block in subject.audio:
+            subject.blocks.append(block)
+
+    def check(subject):
+        try:
+            other_thread.submit(read_on, subject).result(60)  # so the lock is free
+        except everlite.Error as error:
+            assert "interrupted" in str(error)
+            outcomes.add("refused")
+        else:
+            np.testing.assert_array_equal(np.concatenate(subject.blocks), whole)
+            outcomes.add("whole")
+        subject.audio.close()
+
+    def prepare():
+        return SimpleNamespace(audio=everlite.open_audio(io.BytesIO(data)), blocks=[])
+
+    with ThreadPoolExecutor(1) as other_thread:
+        assert at_every_line(prepare, read_on, check, most_repeats=2) > 100
+    assert outcomes == {"refused", "whole"}
+
+
+def test_closing_in_the_middle_of_a_read():
+    """FFmpeg calls back to read the file, and a signal handler can run there."""
+
+    class ClosingFile(io.BytesIO):
+        audio = None
+
+        def read(self, count):
+            if self.audio:
+                self.audio.close()
+            return super().read(count)
+
+    file = ClosingFile(wav(tone(RATE, 60)))
+    file.audio = everlite.open_audio(file)
+    with pytest.raises(everlite.Error, match="closed"):
+        list(file.audio)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs os.fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_forked_child_does_not_move_its_parent_in_a_file(tmp_path):
+    path = tmp_path / "long.wav"
+    path.write_bytes(wav(tone(RATE, 60)))
+    with everlite.open_audio(path) as audio:
+        child = os.fork()
+        if not child:
+            try:
+                list(audio)
+            except everlite.Error as error:
+                os._exit("before os.fork()" not in str(error))
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        np.testing.assert_array_equal(np.concatenate(list(audio)), tone(RATE, 60).astype(np.float32))
 
 
 def test_soundfile_is_not_needed(monkeypatch):

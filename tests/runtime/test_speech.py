@@ -1,21 +1,21 @@
 """Speech streams against each other. test_speech_oracles.py holds them to transformers."""
 
-import threading
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import soxr
 
 import everlite
 import everlite_export
-from everlite._engine import precedence
-from everlite._native import litert
-from everlite._speech.encoder import Encoder
-from everlite._speech.transcript import Writer, transcript
+from everlite._speech.transcript import transcript
+from everlite._speech.writer import Writer, find_anchor
 from support import tiny, tiny_speech
 from support.delegation import outside_xnnpack
 from support.streams import RTTM, SOUND, activity, streamed
-from support.tiny_speech import LOOKAHEADS, PIECES, sound, with_frames
+from support.tapped_speech import TappedModel
+from support.tiny_speech import LOOKAHEADS, PIECES, VOCABULARY, sound
 
 
 def rttm_text(recording="talk", gap=" "):
@@ -27,10 +27,10 @@ def rttm_text(recording="talk", gap=" "):
 
 @pytest.mark.parametrize("lookahead", LOOKAHEADS)
 def test_a_whole_file_equals_a_stream_in_fewer_steps(speech, lookahead):
-    model = everlite.load(speech().bundle, lookahead=lookahead, threads=1)
-    whole, frames = with_frames(lambda: model.transcribe(SOUND))
+    model = TappedModel(speech().bundle, lookahead)
+    whole, frames = model.with_frames(model.transcribe, SOUND)
     assert model.status().steps == 2
-    live, live_frames = with_frames(lambda: streamed(model, SOUND, 4096))
+    live, live_frames = model.with_frames(streamed, model, SOUND, 4096)
     np.testing.assert_allclose(frames, live_frames, atol=1e-3)
     assert whole == live and len(set(whole.tokens)) > 5 and whole.seconds == 7
     assert " ".join(word.text for word in whole.words) == whole.text == " ".join(s.text for s in whole.segments)
@@ -39,15 +39,17 @@ def test_a_whole_file_equals_a_stream_in_fewer_steps(speech, lookahead):
 @pytest.mark.parametrize("weights", ["float32", "int8"])
 @pytest.mark.parametrize("length", [0, 1, 199, 200, 4039, 4040, 4041, 5119, 5120, 5121, 20000])
 def test_the_size_of_the_pieces_changes_nothing(speech, weights, length):
-    model = everlite.load(speech(weights=weights).bundle, threads=1)
-    results = [with_frames(lambda n=size: streamed(model, SOUND[:length], n)) for size in (1, 159, 161, 4096)]
+    model = TappedModel(speech(weights=weights).bundle)
+    results = [model.with_frames(streamed, model, SOUND[:length], size) for size in (1, 159, 161, 4096)]
     assert all(result == results[0][0] and np.array_equal(frames, results[0][1]) for result, frames in results)
     assert bool(len(results[0][1])) == (length >= 160)
     assert weights == "int8" or model.transcribe(SOUND[:length]) == results[0][0]
 
 
 def test_text_comes_as_soon_as_its_chunk_is_complete(ears):
-    whole, stream, chunk = ears.transcribe(SOUND), ears.stream(), 4 * 1280
+    whole = ears.transcribe(SOUND)
+    stream = ears.stream()
+    chunk = 4 * 1280
     first = 3 * 1280 + 200
     for index, end in enumerate(range(first, len(SOUND), chunk)):
         stream.push(SOUND[max(0, end - chunk) : end - 1])
@@ -68,16 +70,18 @@ def test_what_is_written_after_the_end_is_timed_within_the_audio(ears, length):
     assert all(span.start < span.end <= result.seconds for span in result.words + result.segments)
 
 
-def test_sound_after_a_minute_of_digital_silence(ears):
+def test_sound_after_a_minute_of_digital_silence(tapped):
     late, soon = (np.concatenate([np.zeros(chunks * 5120, np.float32), SOUND]) for chunks in (188, 20))
-    result, frames = with_frames(lambda: streamed(ears, late, 4096))
-    assert result == ears.transcribe(late) and result.times[-1] > 60
-    np.testing.assert_allclose(frames[-80:], with_frames(lambda: ears.transcribe(soon))[1][-80:], atol=1e-3)
+    result, frames = tapped.with_frames(streamed, tapped, late, 4096)
+    assert result == tapped.transcribe(late) and result.times[-1] > 60
+    _, frames_soon = tapped.with_frames(tapped.transcribe, soon)
+    np.testing.assert_allclose(frames[-80:], frames_soon[-80:], atol=1e-3)
 
 
 def test_streams_share_steps_and_equal_each_alone(ears):
     clips = [sound(seconds, seed) for seed, seconds in enumerate([3, 5, 1.3, 4])]
-    languages, before = [None, "de", "en_us", None], ears.status().steps
+    languages = [None, "de", "en_us", None]
+    before = ears.status().steps
     streams = [ears.stream(language) for language in languages]
     for tick in range(20):  # the last joins late
         starts = [tick * 5120] * 3 + [(tick - 3) * 5120]
@@ -101,7 +105,8 @@ def test_speakers_come_and_go_and_silence_costs_nothing(ears):
     assert all(5.1 < word.start < 6.4 for word in together.words if word.speaker == "speaker_2")  # wall time
     assert ears.transcribe(SOUND, speakers=np.zeros((88, 2))).text == ""
 
-    live, rows = ears.stream(), activity()
+    live = ears.stream()
+    rows = activity()
     for tick in range(30):  # the activity lags
         live.push(SOUND[tick * 5000 :][:5000], activity=rows[tick * 3 :][:3])
     assert live.finish() == together
@@ -133,69 +138,35 @@ def test_a_malformed_rttm_line_is_named(ears, tmp_path, line):
 
 
 def test_tags_are_hidden_and_words_have_times(ears):
-    writer = Writer(ears.tokenizer, ears._anchor)
+    writer = Writer.empty(ears.tokenizer, find_anchor(ears.tokenizer, VOCABULARY))
     pieces = [("▁a", 0), ("k", 2), (".", 2), ("▁", 3), ("<de-DE>", 3), ("▁b", 4), ("▁c", 30)]
-    assert "".join(writer.add(PIECES.index(piece) + 1, frame) for piece, frame in pieces) == "ak. b c"
+    writer, text = writer.extended([(PIECES.index(piece) + 1, frame) for piece, frame in pieces])
+    assert text == "ak. b c"
     result = transcript({None: writer}, 3)
     assert (result.language, len(result.tokens), result.words[0]) == ("de-DE", 7, everlite.Span("ak.", 0, 0.24))
     assert [segment.text for segment in result.segments] == ["ak.", "b", "c"]
 
 
 @pytest.mark.parametrize(("weights", "least"), [("int8", 0.99), ("int4", 0.75)])
-def test_quantised_encoders_are_close_and_run_in_xnnpack(speech, ears, weights, least):
+def test_quantised_encoders_are_close_and_run_in_xnnpack(speech, tapped, weights, least):
     made = speech(weights=weights)
-    exact, rounded = (with_frames(lambda m=m: m.transcribe(SOUND))[1] for m in (ears, everlite.load(made.bundle)))
+    quantised = TappedModel(made.bundle)
+    _, exact = tapped.with_frames(tapped.transcribe, SOUND)
+    _, rounded = quantised.with_frames(quantised.transcribe, SOUND)
     assert least < np.corrcoef(exact.ravel(), rounded.ravel())[0, 1] < 1
     assert outside_xnnpack(made.bundle) == (1, 7)  # the predictor's look-up
 
 
-def test_release_and_failures_lose_nothing(speech, monkeypatch):
-    model = everlite.load(speech().bundle, threads=1)
-    model.prepare(2)
-    expected, call, calls = model.transcribe(SOUND[:12000]), litert.Call.__call__, []
-
-    def failing(self):
-        calls.append(self)
-        if len(calls) == fail_at:
-            raise everlite.Error("injected")
-        call(self)
-
-    monkeypatch.setattr(litert.Call, "__call__", failing)
-    for fail_at in range(1, 12):
-        calls.clear()
-        stream, samples = model.stream(), SOUND[:12000].copy()
-        with pytest.raises(everlite.Error, match="injected"):
-            stream.push(samples)
-            stream.flush()
-        samples[:] = 0
-        if fail_at == 5:
-            model.release()
-        assert stream.finish() == expected
-    model.close()
-    with pytest.raises(everlite.Error, match="closed"):
-        model.transcribe(SOUND)
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_a_stream_at_another_rate_equals_its_resampled_audio(ears, rate):
+    samples = soxr.resample(SOUND, 16000, rate)
+    assert streamed(ears, samples, 3001, rate=rate) == ears.transcribe(soxr.resample(samples, rate, 16000))
 
 
-@pytest.mark.parametrize("live", [True, False])
-def test_text_waits_for_live_speech_only(ears, model, monkeypatch, live):
-    inside, leave, run, waited = threading.Event(), threading.Event(), Encoder.run, []
-    monkeypatch.setattr(Encoder, "run", lambda *arguments: (inside.set(), leave.wait(30), run(*arguments))[2])
-    changed = precedence.PRECEDENCE._changed
-    wait = changed.wait
-    monkeypatch.setattr(changed, "wait", lambda _: (waited.append(model.status().steps), leave.set(), wait(30)))
-    with ThreadPoolExecutor(1) as pool:
-        pushing = pool.submit(ears.stream(live=live).push, SOUND[: 6000 if live else None])
-        assert inside.wait(30)
-        before = model.status().steps
-        model.session().generate("a", 2)
-        leave.set()
-        pushing.result()
-    assert waited == [before] * live
-
-
-def test_bad_input(speech, ears, model, bundle):
-    finished, stream = ears.stream(), ears.stream()
+def test_bad_input_is_refused_and_changes_nothing(speech, ears, tapped, model, bundle):
+    finished = ears.stream()
     finished.finish()
+    stream = ears.stream()
     stream.push(SOUND[:9000])
     for work, saying in [
         (lambda: stream.push(np.array([0, np.nan])), "NaN"),
@@ -208,6 +179,24 @@ def test_bad_input(speech, ears, model, bundle):
         (lambda: ears.stream(speakers=np.full((3, 2), 2)), "probabilities"),
         (lambda: ears.stream(speakers=["a", "b"]).push(SOUND, activity()), "has 3 speakers"),
         (lambda: ears.stream(rate=5), "rate"),
+        (lambda: ears.stream(rate=None), "rate"),
+        (lambda: ears.stream(live="no"), "True or False"),
+        (lambda: ears.stream(3), "does not know the language"),
+        (lambda: ears.stream(speakers=3), "activity must be numbers"),
+        (lambda: ears.stream(speakers=["a", None]), "activity must be numbers"),
+        (lambda: ears.stream(speakers="a\0b"), "must be a path"),
+        (lambda: stream.push(None), "flat array"),
+        (lambda: stream.push(SOUND, "ann"), "activity must be numbers"),
+        (lambda: ears.push(None), "takes a dictionary"),
+        (lambda: ears.push({"stream": SOUND}), "a stream of this model"),
+        (lambda: ears.push({stream: SOUND, tapped.stream(): SOUND}), "a stream of this model"),
+        (lambda: ears.push({stream: SOUND, finished: SOUND}), "finished"),
+        (lambda: ears.push({stream: SOUND, ears.stream(): None}), "flat array"),
+        (lambda: ears.prepare("2"), "whole number"),
+        (lambda: ears.transcribe(None), "flat array"),
+        (lambda: ears.transcribe("a\0b"), "must be a path"),
+        (lambda: ears.transcribe(io.StringIO("RIFF")), "open for reading bytes"),
+        (lambda: ears.transcribe(SOUND, progress=True), "must be a function"),
         (lambda: everlite.load(speech().bundle, lookahead=2), "choose from 0, 1, 3, 6"),
         (lambda: everlite.load(bundle, lookahead=3), "is a text model"),
         (lambda: model.transcribe(SOUND), "is a text model"),
@@ -218,6 +207,23 @@ def test_bad_input(speech, ears, model, bundle):
             work()
     stream.push(SOUND[9000:])
     assert stream.finish() == ears.transcribe(SOUND)
+
+
+def test_audio_far_ahead_of_its_activity_is_refused_until_that_catches_up(ears):
+    names = ["ann", "bo", "cy"]
+    ahead = np.pad(SOUND, (0, 55 * 16000))
+    rows = activity(frames=775)
+    stream = ears.stream(speakers=names)
+    stream.push(ahead)
+    with pytest.raises(everlite.Error, match="ahead of its activity"):
+        stream.push(SOUND, rows[:10])
+    assert (stream.seconds, stream.activity_frames) == (62, 0)
+    stream.push([], rows[:10])
+    stream.push([], rows[10:])
+    together = ears.stream(speakers=names)
+    together.push(ahead, rows)
+    assert stream.finish() == together.finish()
+    assert {word.speaker for word in stream.transcript.words} == set(names)
 
 
 def test_an_unknown_encoder_option_is_refused(tmp_path):

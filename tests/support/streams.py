@@ -16,7 +16,8 @@ def streamed(model, samples, size, **options):
 
 
 def activity(turns=RTTM, frames=88):
-    names, result = ["ann", "bo", "cy"], np.zeros((frames, 3))
+    names = ["ann", "bo", "cy"]
+    result = np.zeros((frames, len(names)))
     for name, start, length in turns:
         result[round(start / 0.08) : round((start + length) / 0.08), names.index(name)] = 0.9
     return result

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from everlite._speech.stream import TRAILING_SILENCE
+from everlite._speech.front_end import TRAILING_SILENCE
 
 
 class Theirs:

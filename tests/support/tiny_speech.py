@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-import everlite
 import everlite_export
-from everlite._speech.transducer import Transducer
+from support.tapped_speech import TappedModel
 from support.tiny import write_json
 
 LOOKAHEADS = [3, 0, 1, 6]
@@ -115,16 +114,6 @@ def sound(seconds, seed=0):
     return (0.3 * tone + 0.05 * noise**6 * random.standard_normal(count)).astype(np.float32)
 
 
-def with_frames(work):
-    """What `work` returns, and all the encoder frames that were decoded meanwhile."""
-    frames, decode = [], Transducer.decode
-    Transducer.decode = lambda self, rows, prediction: frames.extend(rows.copy()) or decode(self, rows, prediction)
-    try:
-        return work(), np.array(frames)
-    finally:
-        Transducer.decode = decode
-
-
 def write_checkpoint(folder, prompted, full_size=False):
     """A random joint writes one token for ever, or none. So it is centred, and its blank made to win mostly."""
     folder.mkdir(parents=True)
@@ -148,8 +137,8 @@ def write_checkpoint(folder, prompted, full_size=False):
     )
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     bundle = everlite_export.export(folder, weights="int8" if full_size else "float32")
-    with everlite.load(bundle, threads=1) as model:
-        frames = with_frames(lambda: model.transcribe(sound(12)))[1]
+    with TappedModel(bundle) as model:
+        _, frames = model.with_frames(model.transcribe, sound(12))
     mean, spread = frames.mean(axis=0), frames.std(axis=0)
     weights["encoder_projector.weight"] /= spread[:, None]
     weights["encoder_projector.bias"] = (weights["encoder_projector.bias"] - mean) / spread

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from everlite._engine.arbiter import ARBITER
 from everlite._engine.cache import Step
 from everlite._engine.executor import Executor, Outcome
 from everlite._engine.jobs import AnyJob
 from everlite._engine.memory import Memory
 from everlite._engine.policy import Policy
-from everlite._engine.precedence import PRECEDENCE
 from everlite._engine.turn import Turn
 from everlite._speculative.planner import Planner
 from everlite.common.errors import Error, QueueFullError
@@ -77,7 +77,7 @@ class Scheduler:
         self.turn.step_until(lambda: bool(job.outbox) or job.done, self._step)
 
     def _step(self) -> None:
-        PRECEDENCE.give_way()
+        ARBITER.give_way()
         with _failing(self.jobs):  # whatever goes wrong, no owner is left waiting
             self.review()
             if self.active:

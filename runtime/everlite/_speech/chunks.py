@@ -12,7 +12,7 @@ from everlite._speech.mel import FLOOR, LogMel
 from everlite.common.arrays import Array
 from everlite.format.manifest import MEL_CONTEXT, SUBSAMPLING
 
-_PAD, _DROP = 9, 2  # NeMo's pad-and-drop layout: mel frames put before the audio, and encoder frames then dropped
+_STRIDES = (4, 2)  # rows to an encoder frame, in the inputs of the second and the third convolution
 
 
 @dataclass(frozen=True)
@@ -30,39 +30,49 @@ class Chunk:
         """active: bool [size]. As in NeMo, masked values become 0, all context is masked, and padding is silence."""
         mask = np.concatenate([np.zeros(MEL_CONTEXT, bool), active.repeat(SUBSAMPLING)])
         mels = np.where(self.mels == 0, np.float32(np.log(FLOOR)), self.mels * mask[:, None])
-        mels[len(mels) - np.argmax(self.mels[::-1].any(axis=1)) :] = 0  # beyond the audio's end
+        beyond_the_end = np.argmax(self.mels[::-1].any(axis=1))
+        mels[len(mels) - beyond_the_end :] = 0
         return Chunk(self.first, self.frames, mels, self.masks)
 
 
+@dataclass(frozen=True)
 class Chunker:
-    def __init__(self, mel: LogMel, pad_and_drop: bool) -> None:
-        self._mel, self.next_frame = mel, 0
-        self._pad, self._drop = (_PAD, _DROP) if pad_and_drop else (0, 0)
+    pad: int  # mel frames put before the audio
+    drop: int  # encoder frames then dropped
 
-    def available(self, chunk: int) -> int:
-        """Encoder frames that could be computed now: whole chunks, or once the audio has ended, all."""
-        mels = self._mel.frames
-        if not self._mel.ended:
-            frames = (mels + self._pad + SUBSAMPLING - 1) // SUBSAMPLING - self._drop
-            return max(0, frames - self.next_frame) // chunk * chunk
-        if self._drop and mels % (chunk * SUBSAMPLING) < SUBSAMPLING:  # NeMo drops so short a last chunk
-            return mels // (chunk * SUBSAMPLING) * chunk - self.next_frame
-        return max(0, self._lengths()[-1] - self._drop - self.next_frame) if mels else 0
+    def available(self, mel: LogMel, first: int, chunk: int) -> int:
+        """Encoder frames from `first` on that could be computed now: whole chunks, or once the audio has ended, all."""
+        if not mel.ended:
+            frames = (mel.frames + self.pad + SUBSAMPLING - 1) // SUBSAMPLING - self.drop
+            return max(0, frames - first) // chunk * chunk
+        whole_chunks, rest = divmod(mel.frames, chunk * SUBSAMPLING)
+        if self.drop and rest < SUBSAMPLING:  # NeMo drops so short a last chunk
+            return whole_chunks * chunk - first
+        if not mel.frames:
+            return 0
+        return max(0, self._lengths(mel)[-1] - self.drop - first)
 
-    def _lengths(self) -> list[int]:
+    def first_mel_frame(self, first: int) -> int:
+        """Of the chunk that starts at that encoder frame."""
+        return SUBSAMPLING * (first + self.drop) - 2 * MEL_CONTEXT - self.pad
+
+    def cut(self, mel: LogMel, first: int, frames: int, size: int) -> Chunk:
+        """That many frames, padded to `size`."""
+        mels = mel.read(self.first_mel_frame(first), SUBSAMPLING * size + MEL_CONTEXT)
+        start = first + self.drop
+        masks = []
+        for stride, length in zip(_STRIDES, self._lengths(mel), strict=False):
+            rows = np.arange(stride * start - 2 * (stride - 1), stride * (start + size - 1) + 1)
+            masks.append((rows >= 0) & (rows < length))
+        return Chunk(first, frames, mels, masks)
+
+    def _lengths(self, mel: LogMel) -> list[int]:
         """After each convolution."""
-        lengths = [self._mel.frames + self._pad]
+        lengths = [mel.frames + self.pad]
         for _ in range(3):
             lengths.append(lengths[-1] // 2 + 1)
         return lengths[1:]
 
-    def take(self, frames: int, size: int) -> Chunk:
-        """The next `frames`, padded to `size`."""
-        first, at = self.next_frame, self.next_frame + self._drop
-        mels = self._mel.read(SUBSAMPLING * at - 2 * MEL_CONTEXT - self._pad, SUBSAMPLING * size + MEL_CONTEXT)
-        masks = []
-        for stride, length in zip((4, 2), self._lengths(), strict=False):
-            rows = np.arange(stride * at - 2 * (stride - 1), stride * (at + size - 1) + 1)
-            masks.append((rows >= 0) & (rows < length))
-        self.next_frame += frames
-        return Chunk(first, frames, mels, masks)
+
+PLAIN = Chunker(pad=0, drop=0)
+PAD_AND_DROP = Chunker(pad=9, drop=2)  # NeMo's layout for speakers

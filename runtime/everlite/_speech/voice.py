@@ -1,45 +1,74 @@
-"""The state of one stream, or of one speaker in it."""
+"""The model's state for one stream, or for one speaker in it. A step makes a new one, and never changes the old."""
 
-from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 
-from everlite._speech.chunks import Chunk
-from everlite._speech.transducer import Prediction
 from everlite.common.arrays import Array
-from everlite.format.layout import MASK_VALUE
 from everlite.format.manifest import SpeechManifest
+from everlite.format.states import KVSpec
 
 
+@dataclass(frozen=True)
+class KVWindow:
+    """A sliding KV cache, as the blocks that its steps made. The next one shares them, so no step copies it."""
+
+    spec: KVSpec
+    blocks: tuple[Array, ...] = ()  # oldest first; each is [keys of all layers then values, heads, frames, head size]
+    length: int = 0  # frames in all the blocks; the oldest may reach past the window
+
+    def extended(self, rows: Array) -> "KVWindow":
+        """rows: [frames, keys of all layers then values, heads, head size]."""
+        assert self.spec.window
+        block = rows[-self.spec.window :].transpose(1, 2, 0, 3).copy()
+        blocks = (*self.blocks, block)
+        length = self.length + block.shape[2]
+        while length - blocks[0].shape[2] >= self.spec.window:
+            length -= blocks[0].shape[2]
+            blocks = blocks[1:]
+        return KVWindow(self.spec, blocks, length)
+
+    def read_into(self, slots: Array) -> None:
+        """slots: [keys of all layers then values, heads, window, head size]. The newest frame goes last."""
+        empty = slots.shape[2] - self.length
+        if empty > 0:
+            slots[:, :, :empty] = 0
+        if self.blocks:
+            oldest = self.blocks[0][:, :, max(0, -empty) :]
+            np.concatenate([oldest, *self.blocks[1:]], axis=2, out=slots[:, :, max(0, empty) :])
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The predictor after the tokens so far."""
+
+    state: Array  # [1, each layer's hidden and cell state]
+    output: Array | None  # [1, width]; None until it has read the blank that starts every transcript
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """What the encoder gives for one chunk."""
+
+    frames: Array  # [frames, decoder width]
+    kv: Array  # [frames, keys of all layers then values, heads, head size]
+    gated: Array  # [frames, layers, width], the convolutions' inputs
+
+
+@dataclass(frozen=True)
 class Voice:
-    """Only the holder of the scheduler's turn changes its caches. Its owner adds to `waiting` and takes `heard`."""
+    prompt: int
+    kv: KVWindow  # for a speaker, of only the frames that it ran on
+    convolution: Array  # [layers, kernel - 1, width], the last inputs
+    prediction: Prediction
 
-    def __init__(self, manifest: SpeechManifest, prompt: int) -> None:
-        m, self.prompt = manifest, prompt
-        self.seen = 0  # frames; for a speaker, only those that it ran on
-        # The last `left_context` keys of all layers, then their values; frame f is in slot f mod left_context.
-        self._rows = np.zeros((2 * m.layers, m.heads, m.left_context, m.width // m.heads), np.float32)
-        self.convolution = np.zeros((m.layers, m.kernel - 1, m.width), np.float32)  # the last gated rows
-        self.prediction: Prediction | None = None
-        self.waiting: deque[tuple[float, Chunk]] = deque()  # each with its deadline
-        self.heard: deque[tuple[int, int]] = deque()  # token and frame
-        self.error: Exception | None = None
+    @classmethod
+    def initial(cls, manifest: SpeechManifest, prompt: int) -> "Voice":
+        zeros = {spec.name: np.zeros(spec.shape, np.float32) for spec in manifest.recurrent_states}
+        return cls(prompt, KVWindow(manifest.kv_state), zeros["convolution"], Prediction(zeros["predictor"], None))
 
-    def fill(self, rows: Array, mask: Array, frames: int, chunk: int) -> None:
-        """Puts the cached rows in order. mask: [size, left + size], for a step of `frames` in chunks of `chunk`."""
-        left = self._rows.shape[2]
-        oldest = self.seen % left
-        rows[:, :, : left - oldest], rows[:, :, left - oldest :] = self._rows[:, :, oldest:], self._rows[:, :, :oldest]
-        keys = np.arange(-left, len(mask))
-        back = np.arange(len(mask))[:, None] // chunk - keys // chunk
-        mask[...] = np.where(
-            (back >= 0) & (back <= left // chunk) & (keys >= -self.seen) & (keys < frames), 0, MASK_VALUE
-        )
-
-    def commit(self, rows: Array, gated: Array) -> None:
-        """rows: [frames, keys then values, heads, head size]. gated: [frames, layers, width]."""
-        left, count = self._rows.shape[2], len(rows)
-        slots = np.arange(self.seen, self.seen + count)[-left:] % left
-        self._rows[:, :, slots] = rows[-left:].transpose(1, 2, 0, 3)
-        self.convolution = np.concatenate([self.convolution, gated.transpose(1, 0, 2)], axis=1)[:, count:]
-        self.seen += count
+    def after(self, encoded: Encoded, prediction: Prediction) -> "Voice":
+        """It keeps nothing of `encoded`'s memory."""
+        kept = self.convolution.shape[1]
+        inputs = np.concatenate([self.convolution, encoded.gated[-kept:].transpose(1, 0, 2)], axis=1)
+        return Voice(self.prompt, self.kv.extended(encoded.kv), inputs[:, -kept:], prediction)

@@ -16,6 +16,7 @@ from everlite_export._decoder.builder import Decoder
 from everlite_export._families import FAMILIES
 from support import tiny, tiny_speech
 from support.oracles import prefill_then_decode, trained
+from support.tapped_speech import TappedModel
 from support.their_speech import Theirs
 
 pytestmark = pytest.mark.oracle
@@ -166,9 +167,9 @@ def test_the_published_nemotron_config_at_full_size(data, tmp_path):
     assert notices == []
     assert everlite.describe_bundle(bundle).lookaheads == [0, 3, 6, 13]
     samples = tiny_speech.sound(6)  # longer than the attention's window
-    with everlite.load(bundle) as ours:
+    with TappedModel(bundle) as ours:
         assert ours.lookahead == 3
-        result, frames = tiny_speech.with_frames(lambda: ours.transcribe(samples))
+        result, frames = ours.with_frames(ours.transcribe, samples)
     theirs = Theirs(folder, 3, 101)
     mels = theirs.mels(samples)
     expected = theirs.frames(mels)

@@ -8,13 +8,14 @@ import pytest
 import everlite
 import everlite_export
 from everlite._speech.chunks import Chunk
-from everlite._speech.stream import TRAILING_SILENCE
+from everlite._speech.front_end import TRAILING_SILENCE
 from support import digits
 from support.realtime import connect, until
 from support.serving import serving
 from support.streams import SOUND, activity, streamed
+from support.tapped_speech import TappedModel
 from support.their_speech import Theirs
-from support.tiny_speech import LANGUAGES, LOOKAHEADS, with_frames
+from support.tiny_speech import LANGUAGES, LOOKAHEADS
 
 pytestmark = pytest.mark.oracle
 
@@ -32,16 +33,15 @@ def within(tokens, samples):
 @pytest.mark.parametrize("lookahead", LOOKAHEADS)
 @pytest.mark.parametrize("prompted", [False, True])
 def test_offline_and_streaming(speech, prompted, lookahead):
-    made, language = speech(prompted), "de-DE" if prompted else None
-    theirs, ours = (
-        Theirs(made.checkpoint, lookahead, LANGUAGES.get(language)),
-        everlite.load(made.bundle, lookahead=lookahead),
-    )
+    made = speech(prompted)
+    language = "de-DE" if prompted else None
+    theirs = Theirs(made.checkpoint, lookahead, LANGUAGES.get(language))
+    ours = TappedModel(made.bundle, lookahead)
     mels = theirs.mels(SOUND)
     expected = theirs.tokens(mels)
     assert len({token for token, _ in expected}) > 4 and 10 < len({frame for _, frame in expected}) < 80
     for work in (lambda: ours.transcribe(SOUND, language), lambda: streamed(ours, SOUND, 161, language=language)):
-        result, frames = with_frames(work)
+        result, frames = ours.with_frames(work)
         np.testing.assert_allclose(frames, theirs.frames(mels), atol=1e-3)
         assert timed(result) == within(expected, SOUND)
     size = 8 * (lookahead + 1)
@@ -50,10 +50,10 @@ def test_offline_and_streaming(speech, prompted, lookahead):
     assert in_chunks == [(token, frame) for token, frame in expected if frame < len(ends) * (lookahead + 1)]
 
 
-def test_every_length_of_the_last_chunk(speech, ears):
+def test_every_length_of_the_last_chunk(speech, tapped):
     theirs = Theirs(speech().checkpoint, 3, LANGUAGES["auto"])
     for length in [199, 320, *range(9000, 14500, 157)]:
-        frames = with_frames(lambda n=length: streamed(ears, SOUND[:n], 4096))[1]
+        _, frames = tapped.with_frames(streamed, tapped, SOUND[:length], 4096)
         np.testing.assert_allclose(frames, theirs.frames(theirs.mels(SOUND[:length])), atol=1e-3)
 
 
@@ -61,37 +61,34 @@ def test_every_length_of_the_last_chunk(speech, ears):
 def test_pad_and_drop_equals_the_hook(speech, monkeypatch, lookahead):
     import torch
 
-    theirs, ours = (
-        Theirs(speech().checkpoint, lookahead, LANGUAGES["auto"]),
-        everlite.load(speech().bundle, lookahead=lookahead),
-    )
+    theirs = Theirs(speech().checkpoint, lookahead, LANGUAGES["auto"])
+    ours = TappedModel(speech().bundle, lookahead)
     theirs.model.encoder.subsampling.register_forward_hook(lambda _, __, output: output[:, 2:])
     monkeypatch.setattr(Chunk, "of_speaker", lambda self, _: self)
     samples = SOUND[: 160 * (696 if lookahead == 0 else 691) - TRAILING_SILENCE]
-    frames = with_frames(lambda: ours.transcribe(samples, speakers=np.ones((88, 1))))[1]
+    _, frames = ours.with_frames(ours.transcribe, samples, speakers=np.ones((88, 1)))
     np.testing.assert_allclose(
         frames, theirs.frames(torch.nn.functional.pad(theirs.mels(samples), (0, 0, 9, 0))), atol=1e-3
     )
 
 
 @pytest.mark.parametrize("speaker", [0, 1])
-def test_a_masked_speaker(speech, ears, speaker):
+def test_a_masked_speaker(speech, tapped, speaker):
     """Chunks are masked, subsampled and gated one by one, as NeMo does, and the encoder then reads them offline."""
     import torch
 
-    theirs, active = Theirs(speech().checkpoint, 3, LANGUAGES["auto"]), activity(frames=96)[:, speaker] > 0.5
-    mels, subsampling, parts = (
-        torch.nn.functional.pad(theirs.mels(SOUND), (0, 0, 9, 0)),
-        theirs.model.encoder.subsampling,
-        [],
-    )
+    theirs = Theirs(speech().checkpoint, 3, LANGUAGES["auto"])
+    active = activity(frames=96)[:, speaker] > 0.5
+    mels = torch.nn.functional.pad(theirs.mels(SOUND), (0, 0, 9, 0))
+    subsampling = theirs.model.encoder.subsampling
+    parts = []
     for first in range(0, 96, 4):
         if active[max(0, first - 4) : first + 4].any():
             chunk = mels[:, 8 * first : 8 * first + 41]
             mask = torch.tensor([False] * 9 + active[first : first + 4].repeat(8).tolist())[: chunk.shape[1], None]
             parts.append(subsampling(torch.where(chunk == 0, -16.6355, chunk * mask))[:, 2:])
     subsampling.register_forward_hook(lambda *_: torch.cat(parts, 1))
-    frames = with_frames(lambda: ears.transcribe(SOUND, speakers=active[:, None]))[1]
+    _, frames = tapped.with_frames(tapped.transcribe, SOUND, speakers=active[:, None])
     np.testing.assert_allclose(frames, theirs.frames(mels), atol=1e-3)
 
 
@@ -101,7 +98,8 @@ def spoken(data):
 
 
 def test_real_digits(spoken):
-    theirs, ours = Theirs(digits.CHECKPOINT, 6), everlite.load(everlite_export.export(digits.CHECKPOINT), lookahead=6)
+    theirs = Theirs(digits.CHECKPOINT, 6)
+    ours = everlite.load(everlite_export.export(digits.CHECKPOINT), lookahead=6)
     our_errors = their_errors = 0
     for words, samples in digits.strings(spoken):
         our_errors += digits.word_errors(words, streamed(ours, samples, 4096).text.split())
@@ -125,28 +123,31 @@ def test_a_clip_that_ends_with_its_word_gives_the_word(spoken):
 
 def test_two_mixed_speakers_are_told_apart(spoken):
     """They take turns of three digits, each starting 0.2 s before the other has ended."""
-    model, errors, count = everlite.load(everlite_export.export(digits.CHECKPOINT), lookahead=6), 0, 0
+    model = everlite.load(everlite_export.export(digits.CHECKPOINT), lookahead=6)
+    errors = count = 0
     names = sorted({speaker for _, speaker, _ in spoken})
     for pair in zip(names[::2], names[1::2], strict=True):
         turns = zip(*(digits.strings([clip for clip in spoken if clip[1] == name], 3) for name in pair), strict=True)
-        mix, active, said, at = np.zeros(1280 * 1000, np.float32), np.zeros((1000, 2)), ([], []), 0
+        mix = np.zeros(1280 * 1000, np.float32)
+        active = np.zeros((1000, 2))
+        said = ([], [])
+        at = 0
         for who, (words, samples) in (turn for both in turns for turn in enumerate(both)):
             mix[at : at + len(samples)] += samples
             active[at // 1280 : (at + len(samples) - 3200) // 1280, who] = 1
             said[who].extend(words)
             at += len(samples) - 6400 - 3200
         heard = model.transcribe(mix, speakers=active).words
-        for who, name in enumerate(dict.fromkeys(word.speaker for word in heard)):
-            errors += digits.word_errors(said[who], [word.text for word in heard if word.speaker == name]) - len(
-                said[who]
-            )
-        errors, count = errors + sum(map(len, said)), count + sum(map(len, said))
+        for words, name in zip(said, dict.fromkeys(word.speaker for word in heard), strict=True):
+            errors += digits.word_errors(words, [word.text for word in heard if word.speaker == name])
+            count += len(words)
     print(f"word error rate of two mixed speakers: {errors / count:.1%}")
     assert errors / count < 0.5  # with the tags ignored or swapped, it would be about 100%
 
 
 def test_a_pause_ends_a_realtime_turn(spoken):
-    bundle, (_, samples) = everlite_export.export(digits.CHECKPOINT), next(digits.strings(spoken))
+    bundle = everlite_export.export(digits.CHECKPOINT)
+    _, samples = next(digits.strings(spoken))
     pcm = (np.concatenate([samples, np.zeros(48000)]) * 32767).astype("<i2")
     with serving(bundle) as server, connect(server) as connection:
         connection.session.update(session={"type": "transcription", "audio": {"input": {"format": {"rate": 16000}}}})

@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,50 +12,18 @@ from typing import Any, BinaryIO, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from everlite._speech.containers import Part
-from everlite._speech.decoding import Decoder
+from everlite._audio.containers import Part
+from everlite._audio.decoding import Decoder
+from everlite._audio.resampling import Resampler
+from everlite._audio.samples import checked_samples
+from everlite._engine.lock import StepLock
 from everlite.common import checks, gate
 from everlite.common.arrays import Array
 from everlite.common.errors import Error, extra, file_errors
 from everlite.format.bundle import PathLike
-from everlite.format.manifest import RATE
 
-_LOUDEST = 64  # far over full scale, and far under the integers that a caller may have forgotten to scale
-_LOWEST_RATE = 1000
-_HIGHEST_RATE = 768_000
 _BLOCK_VALUES = 1 << 16  # of all channels together
 _CANCELLED = 0.25  # channels cancel if their sum has less than this share of their energy; unrelated ones keep it all
-
-
-def checked_samples(samples: object) -> Array:
-    """float32 [samples]."""
-    try:
-        values = np.asarray(samples)
-    except (ValueError, TypeError):
-        values = np.asarray(None)
-    if values.ndim == 2 and values.shape[1] == 1:
-        values = values[:, 0]
-    if values.ndim != 1 or not (values.dtype.kind == "f" or values.dtype == np.int16):
-        raise Error("samples must be a flat array of floats from -1 to 1, or of int16; mix several channels down first")
-    if values.dtype == np.int16:
-        return np.asarray(values / np.float32(32768))
-    if len(values) and not -_LOUDEST <= values.min() <= values.max() <= _LOUDEST:
-        fault = "far beyond full scale; scale them to -1 to 1" if np.isfinite(values).all() else "NaN or infinite"
-        raise Error(f"some of the audio's samples are {fault}")
-    return values.astype(np.float32, copy=False)
-
-
-class Resampler:
-    def __init__(self, rate: int) -> None:
-        rate = checks.integer("the audio's rate", rate, _LOWEST_RATE, _HIGHEST_RATE)
-        self._stream = None
-        if rate != RATE:
-            self._stream = gate.call(extra("soxr", "speech").ResampleStream, rate, RATE, 1)
-
-    def __call__(self, samples: Array, last: bool = False) -> Array:
-        if self._stream is None:
-            return samples
-        return np.asarray(gate.call(self._stream.resample_chunk, np.ascontiguousarray(samples), last))
 
 
 def _mix_down(block: Array) -> Array:
@@ -93,13 +60,33 @@ def _blocks(frames: Iterable[Any]) -> Iterator[Array]:
         yield np.concatenate(held)
 
 
+def _is_binary_file(file: Any) -> bool:
+    try:
+        return isinstance(file.read(0), bytes)
+    except (AttributeError, TypeError, ValueError):  # the last is for one that is closed, or only for writing
+        return False
+
+
+def _name_of(file: object) -> str:
+    if isinstance(file, Path):
+        return str(file)
+    name = getattr(file, "name", None)
+    if isinstance(name, str):
+        return name
+    return "the audio"
+
+
 class Audio:
-    """An open audio file. Iterating gives float32 blocks. Get one from `open_audio`."""
+    """An open audio file. Iterating gives float32 blocks. Get one from `open_audio`.
+
+    FFmpeg cannot go back, so after a read that fails or is interrupted the next one raises Error, and skips nothing.
+    """
 
     def __init__(self, file: PathLike | BinaryIO) -> None:
+        if isinstance(file, str | os.PathLike):
+            file = checks.path("audio", file)
+        self._name = _name_of(file)
         self._stack = ExitStack()
-        name = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
-        self._name = name if isinstance(name, str) else "the audio"
         try:
             with file_errors(f"read {self._name}"):
                 opened = self._seekable(file)
@@ -112,16 +99,21 @@ class Audio:
             self._stack.close()
             raise
         self._closed = False
-        self._lock = threading.RLock()  # FFmpeg would crash if the file were closed under it
+        self._broken = False
+        self._process = os.getpid()  # a child would share the file's position with its parent
+        self._lock = StepLock()  # FFmpeg would crash if the file were closed under it
         self._samples = self._read()
         self.seconds: float | None = self._decoder.expected_seconds  # as the file declares it
 
-    def _seekable(self, file: PathLike | BinaryIO) -> Any:
-        opened = self._stack.enter_context(Path(file).open("rb")) if isinstance(file, str | os.PathLike) else file  # noqa: SIM115
-        if opened.seekable():
-            return opened
+    def _seekable(self, file: Any) -> Any:
+        if isinstance(file, Path):
+            file = self._stack.enter_context(file.open("rb"))
+        if not _is_binary_file(file):
+            raise Error(f"audio must be a path, or a file that is open for reading bytes, not {file!r:.60}")
+        if hasattr(file, "seekable") and file.seekable():
+            return file
         copy = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(opened, copy)
+        shutil.copyfileobj(file, copy)
         return copy
 
     def _frames(self) -> Iterator[Any]:
@@ -153,24 +145,46 @@ class Audio:
         except Error as error:
             raise Error(f"{self._name}: {error}") from None
 
-    def _next_block(self) -> Array | None:
-        with self._lock, file_errors(f"read {self._name}"):
-            if self._closed:
-                raise Error(f"{self._name} is closed; open it again")
-            try:
-                return gate.call(lambda: next(self._samples, None))
-            except extra("av", "speech").FFmpegError as error:
-                raise Error(f"{self._name} has samples that FFmpeg cannot convert ({error.strerror})") from None
+    def _next_block(self) -> Array:
+        if self._closed:
+            raise Error(f"{self._name} is closed; open it again")
+        if self._broken:
+            raise Error(f"an earlier read of {self._name} failed or was interrupted; open it again")
+        try:
+            with file_errors(f"read {self._name}"):
+                block = gate.call(lambda: next(self._samples, None))
+        except extra("av", "speech").FFmpegError as error:
+            raise Error(f"{self._name} has samples that FFmpeg cannot convert ({error.strerror})") from None
+        finally:
+            if self._closed:  # by a signal handler, during the read
+                self._free()
+        if block is None:
+            raise StopIteration
+        return block
 
     def __iter__(self) -> Iterator[NDArray[np.float32]]:
-        while (block := self._next_block()) is not None:
-            yield block
+        return self
+
+    def __next__(self) -> NDArray[np.float32]:
+        if os.getpid() != self._process:
+            raise Error(f"{self._name} was opened before os.fork(); open it again in this process")
+        try:
+            return self._lock.run(self._next_block)
+        except StopIteration:
+            raise
+        except BaseException:
+            self._broken = True
+            raise
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            gate.call(self._decoder.close)
-            self._stack.close()
+        """From a signal handler in the middle of a read, it takes effect when that read ends."""
+        self._closed = True
+        if os.getpid() == self._process and not self._lock.held:
+            self._lock.run(self._free)
+
+    def _free(self) -> None:
+        gate.call(self._decoder.close)
+        self._stack.close()
 
     def __enter__(self) -> Self:
         return self

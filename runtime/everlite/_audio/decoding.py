@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from everlite._speech import containers
-from everlite._speech.containers import Part
+from everlite._audio import containers
+from everlite._audio.containers import Part
 from everlite.common.errors import Error, extra, first_line
 
 _SLACK_SECONDS = 0.25  # codecs add and trim this much, and less holds hardly a word
@@ -64,9 +64,11 @@ class Decoder:
         streams = container.streams.audio
         if streams and streams[0].codec_context:
             return container
-        problem = "has sound in a codec that FFmpeg lacks; convert it to WAV" if streams else "has no sound track"
+        has_sound = bool(streams)
         container.close()
-        raise Error(f"{self._part.name} {problem}")
+        if has_sound:
+            raise Error(f"{self._part.name} has sound in a codec that FFmpeg lacks; convert it to WAV")
+        raise Error(f"{self._part.name} has no sound track")
 
     def _reopen(self, **options: str) -> None:
         self._container.close()
@@ -201,7 +203,9 @@ class Decoder:
         if self._declared:
             declared = self._from_start(self._declared)
             found = max(self.seconds, self._reached - self._start)
-            slack = _WAV_SLACK_SECONDS if self._format == "wav" else _SLACK_SECONDS + _SLACK_SHARE * declared
+            slack = _SLACK_SECONDS + _SLACK_SHARE * declared
+            if self._format == "wav":
+                slack = _WAV_SLACK_SECONDS
             if found < declared - slack:
                 before = self._seconds_before
                 lengths = f"it has {before + found:.1f} s of {before + declared:.1f}"
