@@ -4,6 +4,7 @@ It has the same int8 weights, and ONNX Runtime's own fused kernels for their pro
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,38 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from everlite.common.arrays import Array
+from everlite_export import _ops as ops
 from everlite_export._checkpoint.config import read_config
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles
-from everlite_export._speech.config import read_settings
-from everlite_export._speech.encoder import encoder
-from everlite_export._speech.weights import Weights
-from everlite_export._tflite.graph import Array, Operator, Stored, Tensor
+from everlite_export._families import nemotron
+from everlite_export._families.nemotron_config import read_settings
+from everlite_export._pipeline import run_speech_passes
+from everlite_export._targets.cpu_speech import lower_encoder
+from everlite_export._tflite.graph import Graph, Operator, Stored, Tensor
 
 _SAME = {"ADD": "Add", "MUL": "Mul", "LOGISTIC": "Sigmoid", "RELU": "Relu", "SOFTMAX": "Softmax"}
 _SAME |= {"LAYER_NORM": "LayerNormalization"}
 
 
-class _Weights(Weights):
-    def layer_norm(self, x: Tensor, name: str) -> Tensor:
-        parts = (x.graph.constant(self.tensor(f"{name}.{part}", x.shape[1])) for part in ("weight", "bias"))
-        return x.graph.apply("LAYER_NORM", [x, *parts], x.shape)
+@dataclass(eq=False)
+class _FusedLayerNorm(ops.Stateless):
+    gain: Array
+    bias: Array
+
+    def lower(self, x: Tensor) -> Tensor:
+        return x.graph.apply("LAYER_NORM", [x, x.graph.constant(self.gain), x.graph.constant(self.bias)], x.shape)
+
+
+def _encoder(source: Source, size: int) -> Graph:
+    network = nemotron.build(TensorFiles.of(source), read_settings(source, read_config(source)))
+    weights = run_speech_passes(network, "int8")
+    for node in network.nodes():
+        match node:
+            case ops.Shift(inputs=[ops.Scale(inputs=[ops.LayerNorm() as norm]) as gain]):
+                network.replace(node, _FusedLayerNorm(norm.inputs, node.width, gain.factors, node.offsets))
+    return lower_encoder(network, weights, size)
 
 
 def _values(tensor: Tensor) -> tuple[Array, Array | None]:
@@ -100,8 +117,7 @@ class _Translation:
 
 def onnx_step(checkpoint: Path, inputs: dict[str, Array], size: int, threads: int) -> Callable[[], list[Array]]:
     """Runs a step of `size` frames on `inputs`. The first result is the frames."""
-    source = Source.find(checkpoint)
-    graph = encoder(_Weights(TensorFiles.of(source), "int8"), read_settings(source, read_config(source)), size)
+    graph = _encoder(Source.find(checkpoint), size)
     translation = _Translation(graph.inputs)
     describe = onnx.helper.make_tensor_value_info
     for operator in graph.pruned()[0]:

@@ -1,8 +1,31 @@
 """Turns checkpoints into everlite bundles. Only the names listed here are public."""
 
-from everlite_export._export import export, rotary_settings
+import importlib
+from typing import TYPE_CHECKING
+
+from everlite_export._export import export, register_family, rotary_settings
 from everlite_export._notices import ExportWarning
 from everlite_export._tensorflow import from_tensorflow
 from everlite_export._training import Trained, train_drafter
 
-__all__ = ["ExportWarning", "Trained", "export", "from_tensorflow", "rotary_settings", "train_drafter"]
+if TYPE_CHECKING:
+    from everlite_export import nn
+else:
+
+    def __getattr__(name):
+        """`nn` is imported at first use, so that finding a bundle that is already exported stays quick."""
+        if name != "nn":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.nn")
+
+
+__all__ = [
+    "ExportWarning",
+    "Trained",
+    "export",
+    "from_tensorflow",
+    "nn",
+    "register_family",
+    "rotary_settings",
+    "train_drafter",
+]

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from everlite import Error, Rotary
 from everlite.common import files
@@ -12,6 +13,9 @@ from everlite.format import destination
 from everlite.format.bundle import PathLike, is_whole, open_bundle
 from everlite_export._checkpoint.source import Source
 from everlite_export._options import Options
+
+if TYPE_CHECKING:
+    from everlite_export._families import Family
 
 
 def export(
@@ -95,3 +99,21 @@ def rotary_settings(source: PathLike, *, revision: str | None = None) -> list[Ro
     from everlite_export._pipeline import read_rotary
 
     return read_rotary(Source.find(source, revision))
+
+
+def register_family(model_type: str, build: "Family") -> None:
+    """Lets this process export checkpoints whose config.json has that `model_type`.
+
+    build: takes an `nn.Builder` and an `nn.Config`, and returns what the builder's `finish` does. It replaces any
+    family of that name, so a script keeps working when a later release has the family too.
+    """
+    from everlite_export._families import FAMILIES
+    from everlite_export._families.nemotron_config import SPEECH_TYPES
+
+    if not isinstance(model_type, str) or not model_type:
+        raise Error(f"model_type must be the name that config.json gives, not {model_type!r:.40}")
+    if model_type in SPEECH_TYPES:
+        raise Error(f"{model_type} is a speech model, and only text families can be registered")
+    if not callable(build):
+        raise Error(f"build must be a function of an nn.Builder and an nn.Config, not {type(build).__name__}")
+    FAMILIES[model_type] = build

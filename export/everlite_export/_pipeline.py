@@ -1,4 +1,4 @@
-"""The stages of an export: describe the network, rewrite its weights, lower it, write it, and try it."""
+"""The stages of an export: describe the network, run the passes, lower it for a target, write it, and try it."""
 
 import shutil
 from dataclasses import dataclass
@@ -8,139 +8,157 @@ import numpy as np
 
 import everlite
 from everlite import Error
-from everlite._engine.eviction import Rule
-from everlite._engine.executor import Executor
-from everlite._native import litert, weight_cache
-from everlite.common import machine
 from everlite.format import manifest
-from everlite.format.bundle import Bundle
 from everlite.text import settings as text
-from everlite_export import _writing
-from everlite_export._calibration import text as calibration_text
-from everlite_export._calibration.calibrate import calibrate
+from everlite_export import _calibration_text, _trial, _writing, nn
 from everlite_export._checkpoint.config import read_config
-from everlite_export._checkpoint.lora import MergedFiles
 from everlite_export._checkpoint.names import text_name
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import AnyTensors, TensorFiles
-from everlite_export._decoder.attention import cache_layout
-from everlite_export._decoder.builder import Decoder
-from everlite_export._decoder.lower import SIGNATURES, Storage, lower
-from everlite_export._decoder.nodes import Network, ordered
-from everlite_export._families import FAMILIES, dflash
-from everlite_export._litertlm import container
-from everlite_export._litertlm import graphs as static
+from everlite_export._families import FAMILIES, build_network, dflash, nemotron
+from everlite_export._families.nemotron_config import SPEECH_TYPES, read_settings
+from everlite_export._ops import ordered
+from everlite_export._ops.network import TransducerNetwork
 from everlite_export._options import Options
-from everlite_export._speech import pipeline as speech
-from everlite_export._speech.config import MODEL_TYPES
-from everlite_export._tflite.graph import DType, Stored
+from everlite_export._passes import basis, fold, quantize
+from everlite_export._passes.adapters import MergedFiles
+from everlite_export._passes.calibrate import calibrate
+from everlite_export._targets import cpu, cpu_speech
+from everlite_export._targets.decoder import cache_layout
+from everlite_export._targets.litertlm import container
+from everlite_export._targets.litertlm import graphs as static
+from everlite_export._targets.lowering import Weights
+from everlite_export._tflite.graph import DType
 from everlite_export._turns import turn_format
-from everlite_export._weights import basis, fold, quantize
-from everlite_export._weights.matrix import Matrix
 
 
 @dataclass
 class Described:
-    """A checkpoint as a network, with no weight read yet."""
+    """A checkpoint as a network, with no matrix read yet."""
 
     source: Source
     model_type: str
-    decoder: Decoder
-    network: Network
+    network: nn.TextNetwork
     settings: text.TextSettings
     drafter: dflash.Attached | None = None
 
 
 def describe(source: Source, lora: Source | None = None) -> Described:
     config = read_config(source, text.FILES)
-    if (model_type := config.choice("model_type", [*FAMILIES, *MODEL_TYPES])) in MODEL_TYPES:
+    model_type = config.choice("model_type", [*FAMILIES, *SPEECH_TYPES])
+    if model_type in SPEECH_TYPES:
         raise Error(f"{source.name} is a speech model, and this is for text models")
 
     def open_files() -> TensorFiles:
         files = TensorFiles.of(source, text_name)
-        return MergedFiles(files, lora) if lora else files
+        if lora:
+            return MergedFiles(files, lora)
+        return files
 
-    decoder = Decoder(open_files)
-    network = FAMILIES[model_type](decoder, config)
-    overlay = lora.fetch(text.FILES) if lora else None
+    network = build_network(model_type, nn.Builder(open_files), config)
+    overlay = None
+    if lora:
+        overlay = lora.fetch(text.FILES)
     settings = text.read_text_settings(source.fetch([]) / manifest.TOKENIZER, network.logits.width, overlay)
-    return Described(source, model_type, decoder, network, settings)
+    return Described(source, model_type, network, settings)
 
 
 def write_bundle(source: Source, options: Options, folder: Path) -> None:
     """`folder` is empty, and the folder above it is scratch space."""
-    if (config := read_config(source)).get("model_type") in MODEL_TYPES:
-        return speech.write_bundle(source, config, options, folder)
+    config = read_config(source)
+    if config.get("model_type") in SPEECH_TYPES:
+        _write_speech(source, config, options, folder)
+        return
     described = describe(source, options.lora)
-    network = described.network
     if options.drafter:
-        described.drafter = dflash.attach(network, described.decoder, options.drafter, options.drafter_without)
+        described.drafter = dflash.attach(described.network, options.drafter, options.drafter_without)
     elif options.captures:
-        dflash.capture(network, options.captures)
-    _write(described, options, _storage(described, options, folder.parent), folder)
+        dflash.capture(described.network, options.captures)
+    _write_text(described, options, run_text_passes(described, options, folder.parent), folder)
 
 
 def write_litertlm(source: Source, options: Options, context: int | None, file: Path) -> None:
     """The file's folder is scratch space."""
-    described, scratch = describe(source, options.lora), file.parent
-    network, settings = described.network, described.settings
+    scratch = file.parent
+    described = describe(source, options.lora)
+    network = described.network
+    settings = described.settings
     layout = cache_layout(ordered(network.hidden), "float32")
-    length = container.checked_length(context, network.max_context, layout, settings)
-    _writing.write_graphs(source, static.lower(network, _storage(described, options, scratch), layout, length), scratch)
+    length = container.checked_length(context, network.max_position, layout, settings)
+    weights = run_text_passes(described, options, scratch)
+    _writing.write_graphs(source, static.lower(network, weights, layout, length), scratch)
     (scratch / manifest.TOKENIZER).write_bytes(settings.files[manifest.TOKENIZER])
-    container.pack(scratch, settings, layout, length, file)
+    # Keys that have seen learnt positions cannot be moved, so everlite must not be told how to.
+    movable = None if network.learnt_positions else layout
+    container.pack(scratch, settings, movable, length, file)
 
 
 def read_rotary(source: Source) -> list[everlite.Rotary | None]:
     config = read_config(source)
-    network = FAMILIES[config.choice("model_type", FAMILIES)](Decoder(AnyTensors), config)
+    network = build_network(config.choice("model_type", FAMILIES), nn.Builder(AnyTensors), config)
+    if network.learnt_positions:
+        raise Error(f"{source.name} has learnt positions, so its keys cannot be moved; give no rotary settings")
     return cache_layout(ordered(network.hidden), "float32").by_layer
 
 
-def _storage(described: Described, options: Options, scratch: Path) -> Storage:
+def run_text_passes(described: Described, options: Options, scratch: Path) -> Weights:
     """Rewrites the network, and rounds its weights."""
-    network, settings = described.network, described.settings
+    network = described.network
     ids = None
     if isinstance(options.calibrate, Path):
-        ids = calibration_text.read_from(options.calibrate, settings.tokenizer, network.max_context)
+        ids = _calibration_text.read_from(options.calibrate, described.settings.tokenizer, network.max_position)
 
     fold.fold_scales(network)
     if options.weights != "float32":
         basis.change_basis(network)
     if options.calibrate is True:  # a plain int8 export writes the text
-        (writer_folder := scratch / "writer").mkdir()
-        _write(described, Options("int8", "int8"), _rounded(network, "int8"), writer_folder)
+        writer_folder = scratch / "writer"
+        writer_folder.mkdir()
+        plain = Weights(quantize.round_all(quantize.text_types(network, "int8")))
+        _write_text(described, Options("int8", "int8"), plain, writer_folder)
         with everlite.load(writer_folder, keep=0) as model:
-            ids = calibration_text.written_by(model)
+            ids = _calibration_text.written_by(model)
         shutil.rmtree(writer_folder)
-    storage = _rounded(network, options.weights)
+    types = quantize.text_types(network, options.weights)
+    storage = quantize.round_all(types)
     if ids is not None:
-        storage |= calibrate(network, {matrix: stored.dtype for matrix, stored in storage.items()}, ids, scratch)
-    return storage
+        storage |= calibrate(network, types, ids, scratch)
+    return Weights(storage)
 
 
-def _rounded(network: Network, weights: DType) -> dict[Matrix, Stored]:
-    return {m: quantize.to_nearest(m, dtype) for m, dtype in quantize.choose_types(network, weights).items()}
+def run_speech_passes(network: TransducerNetwork, weights: DType) -> Weights:
+    fold.fold_scales(network)
+    types = quantize.speech_types(network, weights)
+    basis.spread_outliers(network, {matrix for matrix, dtype in types.items() if dtype == "int4"})
+    return Weights(quantize.round_all(quantize.speech_types(network, weights)))  # of the matrices as they are now
 
 
-def _write(described: Described, options: Options, storage: Storage, folder: Path) -> None:
-    source, network, settings, attached = described.source, described.network, described.settings, described.drafter
+def _write_text(described: Described, options: Options, weights: Weights, folder: Path) -> None:
+    network = described.network
+    settings = described.settings
     layout = cache_layout(ordered(network.hidden), options.cache)
-    drafter = attached.describe(cache_layout(ordered(*network.draft.values()), options.cache)) if attached else None
-    graphs = lower(network, storage, layout, drafter)
-    _writing.write_graphs(source, graphs, folder)
+    captures = list(options.captures)
+    drafter = None
+    tables = {}
+    if described.drafter:
+        captures = described.drafter.settings.target_layer_ids
+        drafter = described.drafter.describe(cache_layout(ordered(*network.draft.values()), options.cache))
+        tables = described.drafter.tables
+    _writing.write_graphs(described.source, cpu.lower(network, weights, layout, drafter), folder)
     for name, content in settings.files.items():
         (folder / name).write_bytes(content)
-    for name, read in attached.tables.items() if attached else ():
+    for name, read in tables.items():
         table = read()
-        np.save(folder / name, table.astype("f2") if table.ndim == 2 and options.weights != "float32" else table)
+        if table.ndim == 2 and options.weights != "float32":
+            table = table.astype(np.float16)
+        np.save(folder / name, table)
     description = manifest.Manifest(
-        **_writing.contents(source, described.model_type, folder),
+        **_writing.contents(described.source, described.model_type, folder),
         options=options.recorded(),
         width=network.hidden.width,
         vocabulary=network.logits.width,
-        max_context=network.max_context,
-        signatures=SIGNATURES,
+        max_context=network.max_position,
+        signatures=cpu.SIGNATURES,
         cache=layout,
         stop_tokens=settings.stop_tokens,
         special_tokens=settings.special_tokens,
@@ -148,30 +166,29 @@ def _write(described: Described, options: Options, storage: Storage, folder: Pat
         suppress_tokens=settings.suppress_tokens or None,
         begin_suppress_tokens=settings.begin_suppress_tokens or None,
         turns=turn_format(settings),
-        captures=list(attached.captures if attached else options.captures) or None,
+        captures=captures or None,
         drafter=drafter,
+        learnt_positions=network.learnt_positions,
     )
     description.write(folder)
-    _try_out(Bundle(folder, description))
+    _trial.try_out(folder)
 
 
-def _try_out(bundle: Bundle[manifest.Manifest]) -> None:
-    """Runs each kind of step. That also packs the weights, so the first real load is a quick one."""
-
-    def run(model: litert.CompiledModel) -> None:
-        executor = Executor(model, bundle.manifest, Rule(context=8, keep=0, drop=1))
-        cache = executor.new_cache()
-        cache.tokens.extend(np.linspace(0, bundle.manifest.vocabulary - 1, 8, dtype=int))
-        for rows in (3, *executor.shared_rows):
-            step = cache.plan(rows, outputs_from=0)
-            if bundle.manifest.drafter and not np.isfinite(executor.draft([step])[0]["logits"]).all():
-                raise Error("the exported drafter gives logits that are not finite")
-            (outcome,) = executor.run([step])
-            if not np.isfinite(outcome.logits).all():
-                raise Error(f"the exported graph of {bundle.manifest.source} gives logits that are not finite")
-            cache.commit(step, outcome.rows)
-
-    bundle.note_checked()  # ties the packed weights to this folder, so that they are pruned if it never lands
-    weight_cache.compile_cached(
-        bundle.folder / manifest.GRAPH, bundle.packed_folder, machine.default_threads(), run
-    ).close()
+def _write_speech(source: Source, config: nn.Config, options: Options, folder: Path) -> None:
+    # int4 asks for calibration by default, so there only a text of the user's is a mistake.
+    calibrates = isinstance(options.calibrate, Path) or (options.calibrate and options.weights != "int4")
+    for name, given in {"calibrate": calibrates, "lora": options.lora, "drafter": options.drafter}.items():
+        if given:
+            raise Error(f"{source.name} is a speech model, and {name} is for text models")
+    settings = read_settings(source, config)
+    network = nemotron.build(TensorFiles.of(source), settings)
+    weights = run_speech_passes(network, options.weights)
+    _writing.write_graphs(source, cpu_speech.lower(network, weights), folder)
+    shutil.copyfile(source.fetch([]) / manifest.TOKENIZER, folder / manifest.TOKENIZER)
+    description = manifest.SpeechManifest(
+        **_writing.contents(source, config.get("model_type"), folder),
+        options={"weights": options.weights},
+        **network.settings,
+    )
+    description.write(folder)
+    _trial.try_out(folder)

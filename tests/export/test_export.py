@@ -11,7 +11,7 @@ import pytest
 
 import everlite
 from everlite_export import ExportWarning, export
-from everlite_export._weights import matrix
+from everlite_export._checkpoint import matrix
 from support import tiny
 from support.paths import ROOT
 from support.reference import Reference, kl
@@ -60,7 +60,7 @@ def test_exports_are_reproducible_and_keep_the_tokenizer_byte_for_byte(tmp_path,
 
 
 def test_the_size_of_a_band_changes_nothing(tmp_path, make, monkeypatch):
-    monkeypatch.setattr(matrix, "_BAND_VALUES", 700)
+    monkeypatch.setattr(matrix, "BAND_VALUES", 700)
     np.testing.assert_allclose(
         logits(export(make().checkpoint, tmp_path / "b", "float32")), logits(make().bundle), atol=1e-5
     )

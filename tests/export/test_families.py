@@ -5,7 +5,7 @@ import pytest
 
 import everlite
 from everlite_export import _pipeline, export
-from everlite_export._weights import basis, fold
+from everlite_export._passes import basis, fold
 from support import tiny
 from support.delegation import outside_xnnpack
 from support.reference import Reference, kl

@@ -3,10 +3,11 @@ import pytest
 from safetensors.numpy import save_file
 
 import everlite
+from everlite_export import _calibration_text as text
+from everlite_export import _ops as ops
 from everlite_export import _pipeline, export
-from everlite_export._calibration import calibrate, evaluate, text
-from everlite_export._calibration.rounding import Rounder
-from everlite_export._weights import basis, quantize
+from everlite_export._passes import basis, calibrate, quantize
+from everlite_export._passes.rounding import Rounder
 from support import tiny
 from support.delegation import outside_xnnpack
 from support.reference import kl
@@ -76,13 +77,10 @@ def test_calibration_runs_the_same_model_as_the_graph(make, tmp_path, monkeypatc
     def spy(network, types, ids, scratch):
         values = {}
         for node in network.nodes():
-            inputs = [values[source] for source in node.inputs]
-            if isinstance(node, calibrate.Embed):
-                values[node] = evaluate.embed(node, ids)
-            elif isinstance(node, calibrate.Linear):
-                values[node] = evaluate.linear(node, node.matrix.whole(), *inputs)
+            if isinstance(node, ops.Input):
+                values[node] = ids
             else:
-                values[node] = evaluate.apply(node, *inputs)
+                values[node] = node.evaluate(*(values[source] for source in node.inputs))
         seen.update(ids=ids, logits=values[network.logits])
         return calibrate.calibrate(network, types, ids, scratch)
 

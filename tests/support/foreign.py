@@ -11,11 +11,11 @@ from litert_lm_builder.runtime.proto import llm_metadata_pb2
 
 from everlite_export import _pipeline
 from everlite_export._checkpoint.source import Source
-from everlite_export._decoder.attention import cache_layout
-from everlite_export._decoder.lower import Lowering, shared_weights
-from everlite_export._decoder.nodes import ordered
-from everlite_export._litertlm import graphs as static
+from everlite_export._ops import ordered
 from everlite_export._options import Options
+from everlite_export._targets.decoder import cache_layout
+from everlite_export._targets.litertlm import graphs as static
+from everlite_export._targets.lowering import Lowering
 from everlite_export._tflite import writer
 from everlite_export._tflite.graph import Graph
 
@@ -26,30 +26,29 @@ START, END = "<start_of_turn>", "<end_of_turn>"
 def graphs(checkpoint, length=LENGTH):
     described = _pipeline.describe(Source.find(checkpoint))
     layout = cache_layout(ordered(described.network.hidden), "float32")
-    storage = _pipeline._storage(described, Options("float32", "float32"), None)
-    return static.lower(described.network, storage, layout, length)
+    weights = _pipeline.run_text_passes(described, Options("float32", "float32"), None)
+    return static.lower(described.network, weights, layout, length)
 
 
-class _WritesFirst(static._StaticInputs):
+class _WritesFirst(static.StaticState):
     """Attention as Google's converters lower it: the cache's length is in shapes only, so LiteRT can replace it."""
 
-    def attend(self, q, k, v):
-        g, heads, size, rows = self.g, self.layout.heads, self.layout.head_size, self.rows
-        index, _ = next(self._layers)
+    def attend(self, layer_index, q, k, v):
+        g, heads, size, rows = self.graph, self.layout.heads, self.layout.head_size, self.rows
         width = q.shape[1]
-        group = width // (heads * size)
-        keys = self._written(f"kv_cache_k_{index}", self._by_head(k, heads), 2)
-        values = self._written(f"kv_cache_v_{index}", self._by_head(v, heads).transpose(0, 1, 3, 2), 3)
-        q = self._by_head(q, heads * group).reshape(1, heads, group * rows, size)
-        scores = g.matmul(q, keys, transpose_y=True).reshape(1, heads * group, rows, self._length)
-        weights = g.softmax(scores + self._given_mask).reshape(1, heads, group * rows, self._length)
+        group = self.group_size(q)
+        keys = self._written(f"kv_cache_k_{layer_index}", self.by_head(k), 2)
+        values = self._written(f"kv_cache_v_{layer_index}", self.by_head(v).transpose(0, 1, 3, 2), 3)
+        q = self.by_head(q).reshape(1, heads, group * rows, size)
+        scores = g.matmul(q, keys, transpose_y=True).reshape(1, heads * group, rows, self.length)
+        weights = g.softmax(scores + self.given_mask).reshape(1, heads, group * rows, self.length)
         result = g.matmul(weights, values, transpose_y=True)
         return result.reshape(1, heads * group, rows, size).transpose(0, 2, 1, 3).reshape(-1, width)
 
     def _written(self, name, new, axis):
-        g = self.g
-        cache = g.input(name, (*new.shape[:axis], self._length, *new.shape[axis + 1 :]))
-        corner = g.slice(self._positions, 0, 0, 1) * (np.arange(4) == axis)
+        g = self.graph
+        cache = g.input(name, (*new.shape[:axis], self.length, *new.shape[axis + 1 :]))
+        corner = g.slice(self.positions, 0, 0, 1) * (np.arange(4) == axis)
         updated = g.apply("DYNAMIC_UPDATE_SLICE", [cache, new, corner], cache.shape)
         g.output(name, updated)
         return updated
@@ -59,11 +58,12 @@ def resizable_graphs(checkpoint, length, chunks=(8, 24)):
     described = _pipeline.describe(Source.find(checkpoint))
     network = described.network
     layout = cache_layout(ordered(network.hidden), "float32")
-    weights = shared_weights(_pipeline._storage(described, Options("float32", "float32"), None))
+    weights = _pipeline.run_text_passes(described, Options("float32", "float32"), None)
     result = []
     for rows in (*chunks, 1):
-        g = Graph("decode" if rows == 1 else f"prefill_{rows}")
-        logits = Lowering(g, network, weights, _WritesFirst(g, layout, rows, length)).run(network.logits)
+        lowering = Lowering("decode" if rows == 1 else f"prefill_{rows}", network, weights)
+        g = lowering.graph
+        logits = lowering.run(network.logits, _WritesFirst(g, layout, rows, length))
         if rows == 1:
             g.output("logits", logits.reshape(1, 1, network.logits.width))
         result.append(g)

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from everlite import Error
+from everlite.common.arrays import Array
 from everlite.common.errors import file_errors, first_line
 from everlite_export._checkpoint.source import WEIGHT_INDEX, WEIGHTS, Source
-from everlite_export._tflite.graph import Array
 
 _FLOATS = ("F32", "F16", "BF16")
 _BAND_ROWS = 1024
@@ -125,6 +124,8 @@ class TensorFiles:
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """Rows of a tensor, as a float32 array that the caller owns."""
+        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, and is slow to import)
+
         entry = self._entries[name]
         if stop is None:
             stop = entry.shape[0]

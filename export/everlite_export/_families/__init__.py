@@ -1,13 +1,14 @@
-"""One file for each `model_type`. docs/families.md shows how to add one."""
+"""One file for each `model_type`, and the families that users add. docs/families.md shows how to write one."""
 
 from collections.abc import Callable
 
-from everlite_export._checkpoint.config import Config
-from everlite_export._decoder.builder import Decoder
-from everlite_export._decoder.nodes import Network
+from everlite import Error
+from everlite_export import nn
 from everlite_export._families import gemma3, granite, llama, mistral, multimodal, phi3, qwen2, qwen3, smollm3
 
-FAMILIES: dict[str, Callable[[Decoder, Config], Network]] = {
+Family = Callable[[nn.Builder, nn.Config], nn.TextNetwork]
+
+BUILT_IN: dict[str, Family] = {
     "llama": llama.build,
     "mistral": mistral.build,
     "ministral": mistral.build,
@@ -21,3 +22,11 @@ FAMILIES: dict[str, Callable[[Decoder, Config], Network]] = {
     "phi3": phi3.build,
     "smollm3": smollm3.build,
 }
+FAMILIES = dict(BUILT_IN)  # and those of `register_family`
+
+
+def build_network(model_type: str, builder: nn.Builder, config: nn.Config) -> nn.TextNetwork:
+    network = FAMILIES[model_type](builder, config)
+    if not isinstance(network, nn.TextNetwork):
+        raise Error(f"the family {model_type} must return the result of its builder's finish")
+    return network

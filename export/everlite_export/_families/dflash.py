@@ -11,166 +11,175 @@ from dataclasses import dataclass
 import numpy as np
 
 from everlite import Error
+from everlite.common.arrays import Array
 from everlite.format import manifest
-from everlite.format.layout import MAX_BLOCK, Drafter
-from everlite_export._checkpoint.config import Config, read_config
+from everlite.format.layout import CacheLayout, Drafter
+from everlite_export import _ops as ops
+from everlite_export import nn
+from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles
-from everlite_export._decoder import nodes as n
-from everlite_export._decoder.builder import Decoder
-from everlite_export._decoder.nodes import Network, Node
-from everlite_export._families.parts import Sizes, gated_mlp, qkv, sizes, window, windows
-from everlite_export._families.qwen2 import DEFAULTS
-from everlite_export._families.rotary import rotary
-from everlite_export._tflite.graph import Array
-from everlite_export._weights.matrix import Matrix
+from everlite_export._families.dflash_config import Settings, read_settings
+from everlite_export._ops import Node
+from everlite_export._ops.network import TOKENS
+
+_CODEBOOKS = {manifest.PREDECESSORS: "predecessor", manifest.SUCCESSORS: "successor"}
+_OPTIONAL_TENSORS = {"norms": "aux_hidden_norms.*", "gate": "*.g_proj.*"}
 
 
 @dataclass(frozen=True)
 class Attached:
-    captures: list[int]
-    describe: Callable[..., Drafter]  # given its cache
+    settings: Settings
+    vocab_size: int  # of the drafter's head
     tables: dict[str, Callable[[], Array]]  # files for the bundle
 
+    def describe(self, cache: CacheLayout) -> Drafter:
+        return Drafter(
+            cache=cache,
+            block=self.settings.block_size,
+            mask_token=self.settings.mask_token_id,
+            vocabulary=self.vocab_size,
+            causal=self.settings.is_causal,
+            selector_rank=self.settings.selector_rank,
+            selector_top_k=min(self.settings.selector_top_k, self.vocab_size),
+        )
 
-def capture(network: Network, layers: Sequence[int]) -> list[Node]:
-    outputs = network.layer_outputs()
-    chosen = [outputs[layer] for layer in layers]
-    network.captures = n.Output([_joined(chosen)], sum(x.width for x in chosen))
+
+def capture(network: nn.TextNetwork, layers: Sequence[int]) -> list[Node]:
+    """Makes the outputs of those layers outputs of each step."""
+    chosen = [network.layer_outputs[layer] for layer in layers]
+    network.captures = ops.Output.of(ops.Join.of(chosen))
     return chosen
 
 
-def _joined(parts: list[Node]) -> Node:
-    return n.Join(parts, sum(x.width for x in parts))
+class _Layers:
+    def __init__(self, m: nn.Builder, settings: Settings, without: Collection[str]) -> None:
+        self.m = m
+        self.settings = settings
+        self.sizes = settings.sizes
+        self.without = without
+        self.norm = functools.partial(m.rms_norm, eps=settings.sizes.eps)
+
+    def feature(self, captures: list[Node]) -> Node:
+        if self.m.has("aux_hidden_norms.0.weight") and "norms" not in self.without:
+            captures = [self.norm(x, f"aux_hidden_norms.{i}") for i, x in enumerate(captures)]
+        return self.norm(self.m.linear(ops.Join.of(captures), "fc", self.sizes.hidden_size), "hidden_norm")
+
+    def qkv(self, h: Node, name: str) -> list[Node]:
+        m = self.m
+        s = self.sizes
+        bias = self.settings.attention_bias
+        if m.has(f"{name}.qkv_proj.weight"):
+            q, k, v = m.fused_linear(h, f"{name}.qkv_proj", [s.q_size, s.kv_size, s.kv_size], bias)
+        else:
+            q, k, v = nn.qkv(m, s, h, name, bias)
+        q = m.rope(self.norm(q, f"{name}.q_norm", size=s.head_dim), self.settings.rotary, s.head_dim)
+        k = m.rope(self.norm(k, f"{name}.k_norm", size=s.head_dim), self.settings.rotary, s.head_dim)
+        return [q, k, v]
+
+    def attention(self, h: Node, feature: Node, layer: str, window: int | None) -> Node:
+        m = self.m
+        s = self.sizes
+        name = f"{layer}.self_attn"
+        if self.settings.context_kv_layer_norm:
+            feature = self.norm(feature, f"{layer}.input_layernorm")
+        if "windows" in self.without:
+            window = None
+        context: list[Node] = [ops.Output.of(x) for x in self.qkv(feature, name)[1:]]
+        q, k, v = self.qkv(h, name)
+        plain = m.attend(q, k, v, s.head_dim)
+        result: Node = ops.AttendContext(plain.inputs, plain.width, s.head_dim, window, context)
+        if m.has(f"{name}.g_proj.weight") and "gate" not in self.without:
+            gates = s.q_size
+            if m.rows(f"{name}.g_proj.weight") != gates:
+                gates //= s.head_dim  # one for each head
+            result *= m.activate(m.linear(h, f"{name}.g_proj", gates), "softplus")
+        return m.linear(result, f"{name}.o_proj", s.hidden_size, self.settings.attention_bias)
+
+    def convolved(self, h: Node, name: str, sublayer: Callable[[Node], Node]) -> Node:
+        """DFlash 2 filters a sublayer's input and its output along the block, with kernels that depend on the row."""
+        taps = self.settings.conv_kernel_size
+        if not taps:
+            return sublayer(h)
+        base = self.m.tensor(f"{name}.base_kernel", 2, taps, h.width)
+        groups = h.width // self.settings.conv_group_size
+        deltas = self.m.fused_linear(h, f"{name}.kernel_projection", [groups] * (2 * taps))
+
+        def filtered(x: Node, side: int) -> Node:
+            delayed = [x, *(ops.Delay([x], x.width, tap) for tap in range(1, taps))]
+            terms = [ops.scaled(y, base[side, tap]) + y * deltas[side * taps + tap] for tap, y in enumerate(delayed)]
+            return sum(terms[1:], terms[0])
+
+        return filtered(sublayer(filtered(h, 0)), 1)
+
+    def hidden(self, x: Node, feature: Node) -> Node:
+        for index, window in enumerate(self.settings.windows):
+            layer = f"layers.{index}"
+            attention = functools.partial(self.attention, feature=feature, layer=layer, window=window)
+            x += self.convolved(self.norm(x, f"{layer}.input_layernorm"), f"{layer}.attention_conv", attention)
+            mlp = functools.partial(nn.gated_mlp, self.m, self.sizes, name=f"{layer}.mlp")
+            x += self.convolved(self.norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp_conv", mlp)
+        return self.norm(x, "norm")
 
 
-def _captured_layers(c: Config, s: Sizes, network: Network) -> list[int]:
-    count = len(network.layer_outputs())
-    fits = {"hidden_size": network.hidden.width, "vocab_size": network.logits.width, "num_target_layers": count}
-    for key, wanted in fits.items():
-        if c.integer(key) != wanted:
-            raise Error(f"the drafter has {key} {c.integer(key)}, and the model {wanted}; it is for another model")
-    spread = [count // 2] if s.layers == 1 else np.linspace(1, count - 3, s.layers).round().astype(int).tolist()
-    layers = c.get("target_layer_ids", spread)
-    # Engines disagree on whether the last layer's output has had the final norm.
-    valid = isinstance(layers, list) and all(type(i) is int and 0 <= i < count - 1 for i in layers)
-    if not valid or not 0 < len(layers) <= count:
-        raise c.refuse("target_layer_ids", f"a list of layers from 0 to {count - 2}")
-    return list(layers)
-
-
-def _convolved(m: Decoder, u: Node, name: str, taps: int, group: int, sublayer: Callable[[Node], Node]) -> Node:
-    """DFlash 2 filters a sublayer's input and its output along the block, with kernels that depend on the row."""
-    if not taps:
-        return sublayer(u)
-    base = m.tensor(f"{name}.base_kernel", 2, taps, u.width)
-    deltas = m.fused_linear(u, f"{name}.kernel_projection", [u.width // group] * (2 * taps))
-
-    def filtered(x: Node, side: int) -> Node:
-        earlier = [n.Delay([x], x.width, tap) if tap else x for tap in range(taps)]
-        terms = [n.scaled(y, base[side, tap]) + y * deltas[side * taps + tap] for tap, y in enumerate(earlier)]
-        return sum(terms[1:], terms[0])
-
-    return filtered(sublayer(filtered(u, 0)), 1)
-
-
-def _head(m: Decoder, head: Matrix, rows: int | None) -> tuple[Matrix, Array | None]:
-    """The drafter's head, and if it has a reduced vocabulary the id of each row."""
+def _draft_token_ids(m: nn.Builder, draft_vocab_size: int | None, vocab_size: int) -> Array | None:
+    """The model's id for each of the drafter's logits; None if its vocabulary is not reduced."""
     m.leave_out("t2d")
-    ids = None
-    if m.has("d2t"):
-        offsets = m.tensor("d2t", rows or m.rows("d2t"), integers=True).astype(np.int32)
-        ids = offsets + np.arange(len(offsets), dtype=np.int32)
-        if not len(ids) or ids[0] < 0 or ids[-1] >= head.shape[0] or (np.diff(ids) <= 0).any():
-            raise Error("the drafter's d2t must lead to rising token ids of the model")
-        ids = ids if len(ids) < head.shape[0] else None
-    if m.has("lm_head.weight"):
-        return m.matrix("lm_head", (head.shape[0] if ids is None else len(ids), head.shape[1])), ids
-    return head if ids is None else head.some_rows(ids), ids
+    if not m.has("d2t"):
+        return None
+    offsets = m.tensor("d2t", draft_vocab_size or m.rows("d2t"), integers=True).astype(np.int32)
+    ids = offsets + np.arange(len(offsets), dtype=np.int32)
+    if not len(ids) or ids[0] < 0 or ids[-1] >= vocab_size or (np.diff(ids) <= 0).any():
+        raise Error("the drafter's d2t must lead to rising token ids of the model")
+    if len(ids) == vocab_size:
+        return None
+    return ids
 
 
-def attach(network: Network, model: Decoder, source: Source, without: Collection[str]) -> Attached:
-    """Call it before any pass, while the embedding and the head are still the checkpoint's own."""
-    m, outer = Decoder(lambda: TensorFiles.of(source)), read_config(source)
-    c = Config(outer.values | outer.section("dflash_config").values, "the drafter's config.json")
-    c.get("dflash_config"), c.get("quantization_config"), c.get("use_sliding_window")
-    if c.get("mask_token_id") is None:
-        raise Error(f"{source.name} has no mask_token_id, so it is not a DFlash drafter in z-lab's layout")
-    c.choice("model_type", ["qwen3"])
-    s = sizes(c, head_dim=128, **DEFAULTS)
-    captured, angles, bias = _captured_layers(c, s, network), rotary(c, s.head, s.limit), c.flag("attention_bias")
-    block, mask_token = (
-        c.integer("block_size", 16, 2, MAX_BLOCK),
-        c.integer("mask_token_id", None, 0, s.vocabulary - 1),
-    )
-    spans = windows(c, window(c), [False] * s.layers)
-    causal = None if c.get("is_causal") is None else c.flag("is_causal")
-    taps, rank = c.integer("conv_kernel_size", 0, 0, block), c.integer("selector_rank", 0, 0, 4096)
-    group, top_k = c.integer("conv_group_size", None if taps else 1), c.integer("selector_top_k", None if rank else 1)
-    if s.width % group:
-        raise c.refuse("conv_group_size", f"a divisor of {s.width}")
-    embedding_scale, multiplier = c.number("input_embedding_scale", 1), c.number("output_multiplier", 1)
-    cap = c.get("final_logit_softcapping") and c.number("final_logit_softcapping")
-    context_norm, reduced = c.flag("context_kv_layer_norm"), c.get("draft_vocab_size") and c.integer("draft_vocab_size")
-    c.require_all_read()
-    for part, pattern in {"norms": "aux_hidden_norms.*", "gate": "*.g_proj.*"}.items():
+def _head(files: TensorFiles, head: Matrix, ids: Array | None) -> Matrix:
+    """The drafter's own, or else rows of the model's."""
+    if ids is not None:
+        head = head.some_rows(ids)
+    if "lm_head.weight" in files:
+        return Matrix.claimed(files, "lm_head.weight", head.shape)
+    return head
+
+
+def _codebook(m: nn.Builder, side: str, shape: tuple[int, int]) -> Callable[[], Array]:
+    name = f"candidate_selector.{side}_codebook"
+    if m.has(f"{name}.weight"):
+        name += ".weight"
+    m.tensor(name, *shape)  # checked now, and read again when it is written
+    return functools.partial(m.tensor, name, *shape)
+
+
+def attach(network: nn.TextNetwork, source: Source, without: Collection[str]) -> Attached:
+    """Call it before any pass, while the layers' outputs are still the checkpoint's own."""
+    settings = read_settings(source, network)
+    files = TensorFiles.of(source)
+    m = nn.Builder(lambda: files)
+    for part, pattern in _OPTIONAL_TENSORS.items():
         if part in without:
             m.leave_out(pattern)
 
-    norm = functools.partial(m.norm, epsilon=s.epsilon)
-    captures = capture(network, captured)
-    if m.has("aux_hidden_norms.0.weight") and "norms" not in without:
-        captures = [norm(x, f"aux_hidden_norms.{i}") for i, x in enumerate(captures)]
-    feature = norm(m.linear(_joined(captures), "fc", s.width), "hidden_norm")
+    layers = _Layers(m, settings, without)
+    feature = layers.feature(capture(network, settings.target_layer_ids))
+    x = m.scale(ops.Embed.of(TOKENS, network.embedding), settings.input_embedding_scale)
+    hidden = layers.hidden(x, feature)
+    ids = _draft_token_ids(m, settings.draft_vocab_size, network.head.shape[0])
+    head = _head(files, network.head, ids)
+    logits: Node = ops.Linear([hidden], head.shape[0], head)
+    if settings.output_multiplier != 1:
+        logits = m.scale(logits, settings.output_multiplier)
+    outputs = {"hidden": hidden, "logits": m.softcap(logits, settings.final_logit_softcapping)}
 
-    def project(h: Node, name: str) -> list[Node]:
-        fused = m.has(f"{name}.qkv_proj.weight")
-        q, k, v = (
-            m.fused_linear(h, f"{name}.qkv_proj", [s.queries, s.keys, s.keys], bias)
-            if fused
-            else qkv(m, s, h, name, bias)
-        )
-        q, k = (m.rope(norm(x, f"{name}.{part}_norm", size=s.head), angles, s.head) for x, part in [(q, "q"), (k, "k")])
-        return [q, k, v]
-
-    def attention(layer: str, span: int | None, u: Node) -> Node:
-        name = f"{layer}.self_attn"
-        _, *context = project(norm(feature, f"{layer}.input_layernorm") if context_norm else feature, name)
-        a = m.attend_context(project(u, name), context, s.head, None if "windows" in without else span)
-        if m.has(f"{name}.g_proj.weight") and "gate" not in without:
-            gates = s.queries if m.rows(f"{name}.g_proj.weight") == s.queries else s.queries // s.head
-            a *= m.activate(m.linear(u, f"{name}.g_proj", gates), "softplus")
-        return m.linear(a, f"{name}.o_proj", s.width, bias)
-
-    assert model.table and model.head_matrix
-    x = m.scale(n.Embed([], s.width, model.table), embedding_scale)
-    for index, span in enumerate(spans):
-        layer = f"layers.{index}"
-        u = norm(x, f"{layer}.input_layernorm")
-        x += _convolved(m, u, f"{layer}.attention_conv", taps, group, functools.partial(attention, layer, span))
-        u = norm(x, f"{layer}.post_attention_layernorm")
-        x += _convolved(m, u, f"{layer}.mlp_conv", taps, group, functools.partial(gated_mlp, m, s, name=f"{layer}.mlp"))
-    hidden = norm(x, "norm")
-    head, ids = _head(m, model.head_matrix, reduced)
-    logits = n.Linear([hidden], head.shape[0], head)
-    outputs = {"hidden": hidden, "logits": m.capped(m.scale(logits, multiplier) if multiplier != 1 else logits, cap)}
-    tables: dict[str, Callable[[], Array]] = {} if ids is None else {manifest.DRAFT_TOKENS: lambda: ids}
-    if rank:
-        outputs["queries"] = m.linear(hidden, "candidate_selector.hidden_projection", rank)
-        for file, side in [(manifest.PREDECESSORS, "predecessor"), (manifest.SUCCESSORS, "successor")]:
-            name = f"candidate_selector.{side}_codebook"
-            name += ".weight" * m.has(f"{name}.weight")
-            m.tensor(name, s.vocabulary, rank)  # checked now, and read again when it is written
-            tables[file] = functools.partial(m.tensor, name, s.vocabulary, rank)
-    m.require_all_read()
-    network.draft = {name: n.Output([node], node.width) for name, node in outputs.items()}
-    describe = functools.partial(
-        Drafter,
-        block=block,
-        mask_token=mask_token,
-        vocabulary=head.shape[0],
-        causal=causal,
-        selector_rank=rank,
-        selector_top_k=min(top_k, head.shape[0]) if rank else 0,
-    )
-    return Attached(captured, describe, tables)
+    tables: dict[str, Callable[[], Array]] = {}
+    if ids is not None:
+        tables[manifest.DRAFT_TOKENS] = lambda: ids
+    if settings.selector_rank:
+        outputs["queries"] = m.linear(hidden, "candidate_selector.hidden_projection", settings.selector_rank)
+        for file, side in _CODEBOOKS.items():
+            tables[file] = _codebook(m, side, (settings.sizes.vocab_size, settings.selector_rank))
+    files.require_all_claimed()
+    network.draft = {name: ops.Output.of(node) for name, node in outputs.items()}
+    return Attached(settings, head.shape[0], tables)

@@ -1,15 +1,11 @@
 """Granite 3 and the dense Granite 4: Llama with constants on the embedding, the scores, the branches and the logits."""
 
-from everlite_export._checkpoint.config import Config
-from everlite_export._decoder.builder import Decoder
-from everlite_export._decoder.nodes import Network
-from everlite_export._families.parts import gated_mlp, qkv, sizes
-from everlite_export._families.rotary import rotary
+from everlite_export import nn
 
 
-def build(m: Decoder, c: Config) -> Network:
-    s = sizes(c)
-    angles = rotary(c, s.head, s.limit)
+def build(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
+    s = nn.sizes(c)
+    rotary = nn.rotary(c, s.head_dim, s.max_position)
     attention_bias = c.flag("attention_bias")
     mlp_bias = c.flag("mlp_bias")
     embedding_multiplier = c.number("embedding_multiplier", 1)
@@ -18,12 +14,16 @@ def build(m: Decoder, c: Config) -> Network:
     logits_scaling = c.number("logits_scaling", 1)
     c.warn_of_unread()
 
-    x = m.scale(m.embed("model.embed_tokens", s.vocabulary, s.width), embedding_multiplier)
+    x = m.scale(m.embed("model.embed_tokens", s.vocab_size, s.hidden_size), embedding_multiplier)
     for layer in s.layer_names:
-        q, k, v = qkv(m, s, m.norm(x, f"{layer}.input_layernorm", s.epsilon), f"{layer}.self_attn", attention_bias)
-        a = m.attend(m.rope(q, angles, s.head), m.rope(k, angles, s.head), v, s.head, attention_multiplier)
-        x += m.scale(m.linear(a, f"{layer}.self_attn.o_proj", s.width, attention_bias), residual_multiplier)
-        h = gated_mlp(m, s, m.norm(x, f"{layer}.post_attention_layernorm", s.epsilon), f"{layer}.mlp", mlp_bias)
-        x += m.scale(h, residual_multiplier)
-    logits = m.head(m.norm(x, "model.norm", s.epsilon), "lm_head", s.tied)
-    return m.finish(x, m.scale(logits, 1 / logits_scaling), s.limit)
+        h = m.rms_norm(x, f"{layer}.input_layernorm", s.eps)
+        q, k, v = nn.qkv(m, s, h, f"{layer}.self_attn", attention_bias)
+        q = m.rope(q, rotary, s.head_dim)
+        k = m.rope(k, rotary, s.head_dim)
+        h = m.attend(q, k, v, s.head_dim, attention_multiplier)
+        x += m.scale(m.linear(h, f"{layer}.self_attn.o_proj", s.hidden_size, attention_bias), residual_multiplier)
+        h = m.rms_norm(x, f"{layer}.post_attention_layernorm", s.eps)
+        x += m.scale(nn.gated_mlp(m, s, h, f"{layer}.mlp", mlp_bias), residual_multiplier)
+        m.end_layer(x)
+    logits = m.head(m.rms_norm(x, "model.norm", s.eps), "lm_head", s.tie_word_embeddings)
+    return m.finish(m.scale(logits, 1 / logits_scaling), s.max_position)

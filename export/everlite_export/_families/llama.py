@@ -1,22 +1,24 @@
 """Llama 2 and 3, SmolLM2, TinyLlama and their kin."""
 
-from everlite_export._checkpoint.config import Config
-from everlite_export._decoder.builder import Decoder
-from everlite_export._decoder.nodes import Network
-from everlite_export._families.parts import finish, gated_mlp, qkv, sizes
-from everlite_export._families.rotary import rotary
+from everlite_export import nn
 
 
-def build(m: Decoder, c: Config) -> Network:
-    s = sizes(c)
-    angles = rotary(c, s.head, s.limit)
-    attention_bias, mlp_bias = c.flag("attention_bias"), c.flag("mlp_bias")
+def build(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
+    s = nn.sizes(c)
+    rotary = nn.rotary(c, s.head_dim, s.max_position)
+    attention_bias = c.flag("attention_bias")
+    mlp_bias = c.flag("mlp_bias")
     c.warn_of_unread()
 
-    x = m.embed("model.embed_tokens", s.vocabulary, s.width)
+    x = m.embed("model.embed_tokens", s.vocab_size, s.hidden_size)
     for layer in s.layer_names:
-        q, k, v = qkv(m, s, m.norm(x, f"{layer}.input_layernorm", s.epsilon), f"{layer}.self_attn", attention_bias)
-        a = m.attend(m.rope(q, angles, s.head), m.rope(k, angles, s.head), v, s.head)
-        x += m.linear(a, f"{layer}.self_attn.o_proj", s.width, attention_bias)
-        x += gated_mlp(m, s, m.norm(x, f"{layer}.post_attention_layernorm", s.epsilon), f"{layer}.mlp", mlp_bias)
-    return finish(m, s, x)
+        h = m.rms_norm(x, f"{layer}.input_layernorm", s.eps)
+        q, k, v = nn.qkv(m, s, h, f"{layer}.self_attn", attention_bias)
+        q = m.rope(q, rotary, s.head_dim)
+        k = m.rope(k, rotary, s.head_dim)
+        h = m.attend(q, k, v, s.head_dim)
+        x += m.linear(h, f"{layer}.self_attn.o_proj", s.hidden_size, attention_bias)
+        h = m.rms_norm(x, f"{layer}.post_attention_layernorm", s.eps)
+        x += nn.gated_mlp(m, s, h, f"{layer}.mlp", mlp_bias)
+        m.end_layer(x)
+    return nn.finish(m, s, x)

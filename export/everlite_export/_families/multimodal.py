@@ -1,8 +1,6 @@
 """Checkpoints that wrap a text model together with towers for images or sound. Only the text model is exported."""
 
-from everlite_export._checkpoint.config import Config
-from everlite_export._decoder.builder import Decoder
-from everlite_export._decoder.nodes import Network
+from everlite_export import nn
 from everlite_export._families import gemma3, ministral3, mistral
 
 _TOWER_OPTIONS = [
@@ -11,7 +9,7 @@ _TOWER_OPTIONS = [
 ]  # fmt: skip
 
 
-def text_config(c: Config) -> Config:
+def text_config(c: nn.Config) -> nn.Config:
     text = c.section("text_config")
     if c.flag("tie_word_embeddings", True):
         text.values = text.values | {"tie_word_embeddings": True}
@@ -21,19 +19,21 @@ def text_config(c: Config) -> Config:
     return text
 
 
-def build_gemma3(m: Decoder, c: Config) -> Network:
+def build_gemma3(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
     text = text_config(c)
     text.choice("model_type", ["gemma3_text"], "gemma3_text")
     text.values = text.values | {"final_logit_softcapping": None}  # the wrapper's own head does not apply it
     return gemma3.build(m, text)
 
 
-def build_mistral3(m: Decoder, c: Config) -> Network:
+def build_mistral3(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
     text = text_config(c)
     builders = {"mistral": mistral.build, "ministral3": ministral3.build}
     return builders[text.choice("model_type", builders, "mistral")](m, text)
 
 
-def build_ministral3(m: Decoder, c: Config) -> Network:
+def build_ministral3(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
     """Some converters give the wrapper its text model's type."""
-    return build_mistral3(m, c) if "text_config" in c.values else ministral3.build(m, c)
+    if "text_config" in c.values:
+        return build_mistral3(m, c)
+    return ministral3.build(m, c)

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from everlite import Error
+from everlite.common.arrays import Array
 from everlite.common.errors import first_line
 from everlite.format.layout import MASK_VALUE
-from everlite_export._tflite.graph import Array
 
 _PROBE = 6  # tokens
 

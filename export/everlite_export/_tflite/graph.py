@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from everlite.common.arrays import Array
+
 DType = Literal["float32", "int32", "int8", "int4"]
 Shape = tuple[int, ...]
 
 INT8_STEP = 1 / 127  # an int8 tensor that is not a weight stands for values from -1 to 1
+FREE_AXIS = 2  # the size of a resizable axis at load; above 1, so that XNNPACK cannot take it for one that broadcasts
 _VALID = 1  # in the schema's Padding
 _MOST_PARTS = 5  # XNNPACK takes no wider concatenation
 

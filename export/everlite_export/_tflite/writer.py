@@ -14,7 +14,8 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from everlite_export._tflite.graph import INT8_STEP, Array, Graph, Operator, Stored, Tensor
+from everlite.common.arrays import Array
+from everlite_export._tflite.graph import INT8_STEP, Graph, Operator, Stored, Tensor
 
 _ALIGNMENT = 64
 _GREATER_CODES = 127  # stands in the old one-byte field for the codes that do not fit it

@@ -9,7 +9,7 @@ import numpy as np
 
 import everlite
 from everlite.common import files
-from everlite_export._tflite.graph import Array
+from everlite.common.arrays import Array
 
 WAVE = 32  # answers written at once
 _LONGEST_PROMPT, _LONGEST_ANSWER = 512, 192

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from everlite_export._tflite.graph import Array
+from everlite.common.arrays import Array
+from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._training.answers import Answer
 from everlite_export._training.network import Shape, Tensor, forward, initial_weights
 from everlite_export._training.optimizer import Optimizer
-from everlite_export._weights.matrix import Matrix
 
 _VOCABULARY, _TEXTS, _ANCHORS = 4096, 8, 48
 _RATE, _WARM_UP_STEPS, _COOL_FROM = 2.5e-3, 15, 0.4

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from everlite_export._tflite.graph import Array
+from everlite.common.arrays import Array
 
 EPSILON, THETA = 1e-6, 1e4
 _HIDDEN = -1e30

@@ -15,19 +15,19 @@ from safetensors.numpy import load_file, save
 import everlite
 from everlite import Error
 from everlite.common import checks, files, records
+from everlite.common.arrays import Array
 from everlite.common.errors import file_errors
 from everlite.format import destination
 from everlite.format.bundle import PathLike
 from everlite.format.layout import MAX_BLOCK
 from everlite.format.manifest import MANIFEST
 from everlite_export import _pipeline
-from everlite_export._calibration import evaluate
 from everlite_export._checkpoint.source import Source
-from everlite_export._decoder.nodes import Linear, Network, ordered
+from everlite_export._ops import Linear, ordered
+from everlite_export._ops.network import TextNetwork
 from everlite_export._options import Options
 from everlite_export._progress import progress
 from everlite_export._tensorflow import require_tensorflow
-from everlite_export._tflite.graph import Array
 from everlite_export._training import Trained
 from everlite_export._training.answers import WAVE, Answer, read_wave, write_wave
 from everlite_export._training.prompts import read_prompts
@@ -46,11 +46,11 @@ def _captures(layers: int) -> tuple[int, ...]:
     return tuple(sorted({min(layer, layers - 2) for layer in (1, layers // 2, layers * 3 // 4, layers)}))
 
 
-def _to_head(network: Network, hidden: Array) -> Array:
+def _to_head(network: TextNetwork, hidden: Array) -> Array:
     for node in ordered(network.logits, known=[network.hidden]):
         if isinstance(node, Linear):
             break
-        hidden = evaluate.apply(node, hidden)
+        hidden = node.evaluate(hidden)
     return hidden
 
 
@@ -147,9 +147,9 @@ def train(
     from everlite_export._training.fit import Fit
 
     described = _pipeline.describe(Source.find(source, revision))
-    model, embedding, head = described.network, described.decoder.table, described.decoder.head_matrix
-    assert embedding and head
-    captures = _captures(len(model.layer_outputs()))
+    model = described.network
+    vocab_size = model.head.shape[0]
+    captures = _captures(len(model.layer_outputs))
     shape = network.Shape(model.hidden.width, len(captures), **sizes)
     plan = {"model": described.source.short_name, "prompts": [files.sha256(Path(f)) for f in prompts]}
     if described.source.revision:
@@ -162,12 +162,12 @@ def train(
             if len(answers) < 2:
                 raise Error("the model's answers to these prompts are too short to learn from")
             held = min(_MOST_HELD_OUT, -(-len(answers) // 20))
-            mask = _mask_token(described.settings.files["tokenizer.json"], answers, head.shape[0])
-            fit = Fit(shape, answers[held:], embedding, head, mask)
+            mask = _mask_token(described.settings.files["tokenizer.json"], answers, vocab_size)
+            fit = Fit(shape, answers[held:], model.embedding, model.head, mask)
             acceptance = run.train(fit, answers[:held], max(seconds - spent, seconds / 4))
         except (ValueError, EOFError, KeyError, SafetensorError):
             raise Error(f"{work} is damaged; remove it to start again") from None
-        config = shape.config(len(model.layer_outputs()), head.shape[0], model.max_context, len(fit.ids))
+        config = shape.config(len(model.layer_outputs), vocab_size, model.max_position, len(fit.ids))
         config["dflash_config"] = {"target_layer_ids": captures, "mask_token_id": mask}
         tensors = {**fit.weights(), "d2t": fit.ids - np.arange(len(fit.ids))}
         contents = {

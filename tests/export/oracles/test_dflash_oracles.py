@@ -127,10 +127,10 @@ def test_training_computes_what_we_and_dflash_load(trained):
 
 def test_training_learns_from_the_captures():
     """The captures tell the next tokens, which are otherwise random."""
+    from everlite_export._checkpoint.matrix import Matrix
     from everlite_export._training.answers import Answer
     from everlite_export._training.fit import Fit
     from everlite_export._training.network import Shape
-    from everlite_export._weights.matrix import Matrix
 
     random = np.random.default_rng(0)
     table, answers = random.standard_normal((12, 64), np.float32) / 4, []

@@ -9,11 +9,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import everlite
-from everlite_export import ExportWarning, export
-from everlite_export._checkpoint.config import Config
+from everlite_export import ExportWarning, export, nn
 from everlite_export._checkpoint.tensors import AnyTensors
-from everlite_export._decoder.builder import Decoder
-from everlite_export._families import FAMILIES
+from everlite_export._families import BUILT_IN
 from support import tiny, tiny_speech
 from support.oracles import prefill_then_decode, trained
 from support.tapped_speech import TappedModel
@@ -120,7 +118,7 @@ def test_an_adapter_on_a_multimodal_model(tmp_path, kind, architecture, family):
     assert "only the text model is exported" in notices[0]
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", BUILT_IN)
 def test_no_option_of_a_config_class_is_unknown(kind):
     """Each is read, refused when it is on, or listed as having no effect. Those that are off are switched on."""
     import transformers
@@ -135,10 +133,10 @@ def test_no_option_of_a_config_class_is_unknown(kind):
     assert variants
     with warnings.catch_warnings():
         warnings.simplefilter("error", ExportWarning)
-        FAMILIES[kind](Decoder(AnyTensors), Config(defaults))
+        BUILT_IN[kind](nn.Builder(AnyTensors), nn.Config(defaults))
         for values in variants:
             try:
-                FAMILIES[kind](Decoder(AnyTensors), Config(values))
+                BUILT_IN[kind](nn.Builder(AnyTensors), nn.Config(values))
             except everlite.Error as error:
                 assert "supported" in str(error)
 

@@ -1,0 +1,42 @@
+"""The operations that every model is a graph of."""
+
+from everlite_export._ops.activation import Activation, ActivationKind
+from everlite_export._ops.attention import Attend, AttendContext, AttendRelative
+from everlite_export._ops.convolution import CausalConvolution, Delay, Subsample, SubsampleStage
+from everlite_export._ops.layout import Join, Output, Slice
+from everlite_export._ops.linear import Embed, Linear, Mix
+from everlite_export._ops.node import Add, Input, Multiply, Node, Stateful, Stateless, ordered
+from everlite_export._ops.norm import LayerNorm, RMSNorm, Scale, Shift, scaled
+from everlite_export._ops.position import PositionScale, Rope
+
+__all__ = [
+    "Activation",
+    "ActivationKind",
+    "Add",
+    "Attend",
+    "AttendContext",
+    "AttendRelative",
+    "CausalConvolution",
+    "Delay",
+    "Embed",
+    "Input",
+    "Join",
+    "LayerNorm",
+    "Linear",
+    "Mix",
+    "Multiply",
+    "Node",
+    "Output",
+    "PositionScale",
+    "RMSNorm",
+    "Rope",
+    "Scale",
+    "Shift",
+    "Slice",
+    "Stateful",
+    "Stateless",
+    "Subsample",
+    "SubsampleStage",
+    "ordered",
+    "scaled",
+]

@@ -1,0 +1,96 @@
+"""Operations that read a matrix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from everlite.common.arrays import Array
+from everlite_export._checkpoint.matrix import Change, Matrix
+from everlite_export._ops.node import Input, Stateless
+from everlite_export._tflite.graph import Stored, Tensor
+
+
+@dataclass(eq=False)
+class Embed(Stateless):
+    """The rows of `matrix` that its input names."""
+
+    matrix: Matrix
+
+    @classmethod
+    def of(cls, input_name: str, matrix: Matrix) -> "Embed":
+        return cls([Input([], 1, input_name)], matrix.shape[1], matrix)
+
+    def lower(self, ids: Tensor, weight: Stored) -> Tensor:
+        return ids.graph.lookup(ids, weight)
+
+    def evaluate(self, ids: Array) -> Array:
+        result = np.empty((*ids.shape, self.width), np.float32)
+        for start, band in self.matrix.placed_bands():
+            here = (ids >= start) & (ids < start + len(band))
+            result[here] = band[ids[here] - start]
+        return result
+
+
+@dataclass(eq=False)
+class Linear(Stateless):
+    matrix: Matrix
+    bias: Array | None = None
+
+    def change_outputs(self, change: Change) -> None:
+        self.matrix = self.matrix.on_outputs(change)
+        if self.bias is not None:
+            self.bias = change(self.bias)
+
+    def scale_outputs(self, factors: Array) -> None:
+        self.matrix = self.matrix.scaled_rows(factors)
+        if self.bias is not None:
+            self.bias = self.bias * factors
+
+    @staticmethod
+    def lower_together(projections: Sequence["Linear"], x: Tensor, weight: Stored) -> list[Tensor]:
+        """Projections of one input become one product: the input is quantised once, and the threads meet once.
+
+        `weight` has their matrices, one above the other.
+        """
+        g = x.graph
+        if len(projections) == 1:
+            return [g.linear(x, weight, projections[0].bias)]
+        bias = None
+        if any(projection.bias is not None for projection in projections):
+            bias = np.concatenate([projection.bias_or_zeros() for projection in projections])
+        product = g.linear(x, weight, bias)
+        results = []
+        start = 0
+        for projection in projections:
+            results.append(g.slice(product, 1, start, start + projection.width))
+            start += projection.width
+        return results
+
+    def bias_or_zeros(self) -> Array:
+        if self.bias is None:
+            return np.zeros(self.width, np.float32)
+        return self.bias
+
+    def evaluate(self, x: Array, weights: Array | None = None) -> Array:
+        """`weights` stand in for the matrix."""
+        if weights is None:
+            weights = self.matrix.whole()
+        product: Array = (x.reshape(-1, x.shape[-1]) @ weights.T).reshape(*x.shape[:-1], -1)
+        if self.bias is not None:
+            product += self.bias
+        return product
+
+
+@dataclass(eq=False)
+class Mix(Stateless):
+    """Multiplies each run of `len(matrix)` channels by a small matrix that always stays float32."""
+
+    matrix: Array  # [inputs, outputs]
+
+    def lower(self, x: Tensor) -> Tensor:
+        return x.graph.linear(x.reshape(-1, len(self.matrix)), self.matrix.T).reshape(-1, self.width)
+
+    def evaluate(self, x: Array) -> Array:
+        mixed: Array = x.reshape(-1, len(self.matrix)) @ self.matrix
+        return mixed.reshape(*x.shape[:-1], self.width)

@@ -1,0 +1,93 @@
+"""Lowers a network in LiteRT-LM's contract: static shapes, angles computed in the graph, and caches written by it.
+
+Attention reads the cache as it was, and the new rows beside it. All the writes then come last, and XNNPACK, which has
+no such operator, gets the whole network in one piece.
+"""
+
+import functools
+
+import numpy as np
+
+from everlite.format.layout import CacheLayout, Signature
+from everlite.format.rotary import Angles
+from everlite_export._ops.network import POSITIONS, TextNetwork
+from everlite_export._targets.attention import Rows, attention
+from everlite_export._targets.decoder import DecoderState
+from everlite_export._targets.lowering import Lowering, Weights
+from everlite_export._tflite.graph import Graph, Tensor
+
+PREFILLS = (16, 128)  # rows
+_STEEP = 1e9  # turns a distance of half a slot into a score that hides
+
+
+class StaticState(DecoderState):
+    """A cache of `length` slots, which the graph writes."""
+
+    def __init__(self, graph: Graph, layout: CacheLayout, rows: int, length: int) -> None:
+        super().__init__(graph, layout, Signature(1, rows))
+        self.length = length
+        self.positions = graph.input("input_pos", (rows,), "int32")
+        self.given_mask = graph.input("mask", (1, 1, rows, length))
+        self._float_positions = graph.apply("CAST", [self.positions], (rows,), dtype="float32")
+        self._writes: list[Rows] = []  # each a cache and its new rows
+
+    def new_ids(self, name: str) -> Tensor:
+        if name == POSITIONS:
+            return self.positions
+        return self.graph.input(name, (1, self.rows), "int32").reshape(self.rows)
+
+    def new_angles(self, rotary_index: int) -> tuple[Tensor, Tensor]:
+        angles = Angles(self.layout.rotaries[rotary_index], self.length)
+        radians = self._float_positions.reshape(self.rows, 1) * angles.frequencies
+        cos = self.graph.unary("COS", radians) * angles.factor
+        sin = self.graph.unary("SIN", radians) * angles.factor
+        return cos, sin
+
+    def new_mask(self, window: int | None) -> Tensor:
+        g = self.graph
+        rows = np.arange(self.rows)
+        first_position = g.slice(self._float_positions, 0, 0, 1)
+        ahead = (first_position - np.arange(self.length)).reshape(1, self.length)  # of each slot
+        cached = self.given_mask - g.unary("RELU", (ahead - 0.5) * -_STEEP)
+        if window:
+            cached -= g.unary("RELU", (ahead + (rows[:, None] + 0.5 - window)) * _STEEP)
+        distances = rows[:, None] - rows
+        visible = (distances >= 0) & (distances < (window or self.rows))
+        own = np.where(visible, 0, -_STEEP).astype(np.float32)
+        return g.concat([cached, g.constant(own[None, None])], 3)
+
+    def attend(self, layer_index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        kv_heads = self.layout.heads
+        head_dim = self.layout.head_size
+        group = self.group_size(q)
+        key_cache = self.graph.input(f"kv_cache_k_{layer_index}", (1, kv_heads, self.length, head_dim))
+        value_cache = self.graph.input(f"kv_cache_v_{layer_index}", (1, kv_heads, head_dim, self.length))
+        keys = Rows([key_cache, self.by_head(k)])
+        values = Rows([value_cache, self.by_head(v).transpose(0, 1, 3, 2)], transposed=True)
+        self._writes += [keys, values]
+        queries = self.by_head(q).reshape(1, kv_heads, group * self.rows, head_dim)
+        mask = self.stacked_mask(self.layout.layers[layer_index].window, group)
+        result = attention(queries, keys, values, lambda: mask, merge=group * self.rows > head_dim)
+        return result.reshape(1, kv_heads * group, self.rows, head_dim).transpose(0, 2, 1, 3).reshape(-1, q.shape[1])
+
+    def finish(self) -> None:
+        g = self.graph
+        corner = functools.cache(lambda axis: g.slice(self.positions, 0, 0, 1) * (np.arange(4) == axis))
+        for rows in self._writes:
+            cache, new = rows.parts
+            g.output(cache.name, g.apply("DYNAMIC_UPDATE_SLICE", [cache, new, corner(rows.token_axis)], cache.shape))
+
+
+def lower(network: TextNetwork, weights: Weights, layout: CacheLayout, length: int) -> list[Graph]:
+    signatures = {f"prefill_{rows}": rows for rows in PREFILLS if rows <= length}
+    signatures["decode"] = 1
+    graphs = []
+    for name, rows in signatures.items():
+        lowering = Lowering(name, network, weights)
+        state = StaticState(lowering.graph, layout, rows, length)
+        logits = lowering.run(network.logits, state)
+        if name == "decode":  # a prefill has no logits, so its last layer is pruned down to its keys and values
+            lowering.graph.output("logits", logits.reshape(1, 1, network.logits.width))
+        state.finish()
+        graphs.append(lowering.graph)
+    return graphs

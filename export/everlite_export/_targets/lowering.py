@@ -1,0 +1,71 @@
+"""What every target shares: the walk over a network, the stateless operations, and the weights."""
+
+from collections.abc import Mapping
+
+from everlite_export import _ops as ops
+from everlite_export._checkpoint.matrix import Matrix
+from everlite_export._ops.network import Network
+from everlite_export._tflite.graph import Graph, Stored, Tensor, stack
+
+
+class Weights:
+    """A network's matrices as the file holds them. Signatures that are lowered with one `Weights` share them."""
+
+    def __init__(self, storage: Mapping[Matrix, Stored]) -> None:
+        self._storage = storage
+        self._stacks: dict[tuple[Matrix, ...], Stored] = {}
+
+    def of(self, *matrices: Matrix) -> Stored:
+        """One above the other, as the same object each time."""
+        if matrices not in self._stacks:
+            self._stacks[matrices] = stack([self._storage[matrix] for matrix in matrices])
+        return self._stacks[matrices]
+
+
+class State:
+    """How one signature of a target meets the runtime. It declares the inputs, and lowers the stateful operations.
+
+    Operators that no output needs are pruned. So a target may fuse an operation with those before it, by reading
+    their inputs from `values`.
+    """
+
+    def lower(self, node: ops.Stateful, values: Mapping[ops.Node, Tensor]) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} cannot lower {type(node).__name__}")
+
+
+class Lowering:
+    """Builds one signature."""
+
+    def __init__(self, name: str, network: Network, weights: Weights) -> None:
+        self.graph = Graph(name)
+        self.values: dict[ops.Node, Tensor] = {}
+        self._weights = weights
+        network.nodes()
+        self._users = network.users
+
+    def run(self, root: ops.Node, state: State) -> Tensor:
+        """Adds what `root` needs and the signature does not have yet."""
+        for node in ops.ordered(root, known=self.values):
+            if node not in self.values:
+                self.values[node] = self._lower(node, state)
+        return self.values[root]
+
+    def _lower(self, node: ops.Node, state: State) -> Tensor:
+        inputs = [self.values[source] for source in node.inputs]
+        match node:
+            case ops.Stateful():
+                return state.lower(node, self.values)
+            case ops.Embed():
+                return node.lower(inputs[0], self._weights.of(node.matrix))
+            case ops.Linear():
+                return self._lower_with_siblings(node, inputs[0])
+        assert isinstance(node, ops.Stateless)
+        return node.lower(*inputs)
+
+    def _lower_with_siblings(self, node: ops.Linear, x: Tensor) -> Tensor:
+        dtype = self._weights.of(node.matrix).dtype
+        readers = [user for user in self._users[node.inputs[0]] if isinstance(user, ops.Linear)]
+        siblings = [reader for reader in readers if self._weights.of(reader.matrix).dtype == dtype]
+        weight = self._weights.of(*(sibling.matrix for sibling in siblings))
+        self.values.update(zip(siblings, ops.Linear.lower_together(siblings, x, weight), strict=True))
+        return self.values[node]

@@ -1,0 +1,175 @@
+"""The words that a family's file is written in. Names are the checkpoint's own, without `.weight`."""
+
+import fnmatch
+import functools
+from collections.abc import Callable, Sequence
+
+from everlite import Error
+from everlite.common.arrays import Array
+from everlite.format.layout import Rotary
+from everlite_export import _ops as ops
+from everlite_export._checkpoint.matrix import Matrix
+from everlite_export._checkpoint.tensors import TensorFiles
+from everlite_export._notices import warn
+from everlite_export._ops import Node
+from everlite_export._ops.activation import FUNCTIONS
+from everlite_export._ops.network import POSITIONS, TOKENS, TextNetwork
+
+
+class Builder:
+    """Checks each tensor that a family names, and makes the graph's nodes. It reads no matrix."""
+
+    def __init__(self, open_files: Callable[[], TensorFiles]) -> None:
+        self._open_files = open_files
+        self._embedding: Matrix | None = None
+        self._head: Matrix | None = None
+        self._boundaries: list[Node] = []
+        self._position_limits: list[int] = []  # the lengths of the tables of learnt positions
+
+    @functools.cached_property
+    def _files(self) -> TensorFiles:
+        """Opened at first use, so that a config is refused before its weights are downloaded."""
+        return self._open_files()
+
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint has a tensor, by its whole name."""
+        return name in self._files
+
+    def rows(self, name: str) -> int:
+        """The length of a tensor's first axis, by its whole name."""
+        return next(iter(self._files.shape(name)), 0)
+
+    def tensor(self, name: str, *shape: int, integers: bool = False) -> Array:
+        """Reads a small tensor as float32, by its whole name."""
+        self._files.claim(name, shape, integers)
+        return self._files.read(name)
+
+    def leave_out(self, pattern: str) -> None:
+        """Lets the tensors that match a shell pattern go unused."""
+        self._files.unclaimed -= set(fnmatch.filter(self._files.unclaimed, pattern))
+
+    def _matrix(self, name: str, *shape: int) -> Matrix:
+        return Matrix.claimed(self._files, f"{name}.weight", shape)
+
+    def embed(self, name: str, vocab_size: int, hidden_size: int) -> Node:
+        """The embedding of each token."""
+        self._embedding = self._matrix(name, self._files.rows(f"{name}.weight", vocab_size), hidden_size)
+        x = ops.Embed.of(TOKENS, self._embedding)
+        self._boundaries = [x]
+        return x
+
+    def embed_positions(self, name: str, max_position: int, hidden_size: int) -> Node:
+        """The learnt embedding of each position. Such a model cannot evict, so it stops when its context is full."""
+        self._position_limits.append(max_position)
+        return ops.Embed.of(POSITIONS, self._matrix(name, max_position, hidden_size))
+
+    def rms_norm(self, x: Node, name: str, eps: float, size: int | None = None, offset: float = 0) -> Node:
+        """With the gain `offset + weight`, over the whole row or over each head of `size`."""
+        size = size or x.width
+        gain = offset + self.tensor(f"{name}.weight", size)
+        return ops.scaled(ops.RMSNorm([x], x.width, size, eps), gain)
+
+    def layer_norm(self, x: Node, name: str, eps: float, bias: bool = True) -> Node:
+        x = ops.LayerNorm([x], x.width, x.width, eps)
+        x = ops.scaled(x, self.tensor(f"{name}.weight", x.width))
+        if not bias:
+            return x
+        return ops.Shift([x], x.width, self.tensor(f"{name}.bias", x.width))
+
+    def linear(self, x: Node, name: str, width: int, bias: bool = False, *, transposed: bool = False) -> Node:
+        """The weight is [width, x.width], or if `transposed` the other way round."""
+        return self.fused_linear(x, name, [width], bias, transposed=transposed)[0]
+
+    def fused_linear(
+        self, x: Node, name: str, widths: Sequence[int], bias: bool = False, *, transposed: bool = False
+    ) -> list[Node]:
+        """The parts of one matrix that holds several projections, one after the other."""
+        total = sum(widths)
+        biases = self._files.bias(name, total, bias)
+        if transposed:
+            self._files.claim(f"{name}.weight", (x.width, total))
+            read_rows = Matrix.stored_transposed
+        else:
+            self._files.claim(f"{name}.weight", (total, x.width))
+            read_rows = Matrix.stored
+        parts: list[Node] = []
+        start = 0
+        for width in widths:
+            rows = range(start, start + width)
+            part = ops.Linear([x], width, read_rows(self._files, f"{name}.weight", rows))
+            if biases is not None:
+                part.bias = biases[rows]
+            parts.append(part)
+            start += width
+        return parts
+
+    def scale(self, x: Node, factor: float) -> Node:
+        return ops.scaled(x, factor)
+
+    def scale_by_position(self, x: Node, beta: float, period: int) -> Node:
+        """Multiplies by 1 + beta * ln(1 + floor(position / period)). For models that have layers with no window."""
+        return ops.PositionScale([x], x.width, beta, period)
+
+    def activate(self, x: Node, kind: ops.ActivationKind) -> Node:
+        if kind not in FUNCTIONS:
+            raise Error(f"an activation cannot be {kind!r:.40}; supported: {', '.join(FUNCTIONS)}")
+        return ops.Activation([x], x.width, kind)
+
+    def softcap(self, x: Node, cap: float | None) -> Node:
+        """cap * tanh(x / cap), or x if there is no cap."""
+        if not cap:
+            return x
+        return self.scale(self.activate(self.scale(x, 1 / cap), "tanh"), cap)
+
+    def rope(self, x: Node, rotary: Rotary, head_dim: int) -> Node:
+        if x.width % head_dim or 2 * len(rotary.frequencies) > head_dim:
+            raise Error(f"cannot rotate {2 * len(rotary.frequencies)} channels of heads of {head_dim} in {x.width}")
+        return ops.Rope([x], x.width, rotary, head_dim)
+
+    def attend(
+        self, q: Node, k: Node, v: Node, head_dim: int, scale: float | None = None, window: int | None = None
+    ) -> Node:
+        """Causal, grouped-query attention over the KV cache and the new rows."""
+        if q.width % k.width:
+            raise Error("num_attention_heads in config.json must be a multiple of num_key_value_heads")
+        if k.width != v.width or k.width % head_dim:
+            raise Error(f"keys of width {k.width} and values of {v.width} are not equally many heads of {head_dim}")
+        queries = ops.scaled(q, scale or head_dim**-0.5)
+        return ops.Attend([queries, k, v], q.width, head_dim, window)
+
+    def end_layer(self, x: Node) -> None:
+        """Declares `x` to be a layer's output. A drafter reads these, and int4 spares the last layers."""
+        self._boundaries.append(x)
+
+    def head(self, x: Node, name: str, tied: bool) -> Node:
+        """The logits. If `tied`, the checkpoint need not have the tensor."""
+        embedding = self._embedding
+        if embedding is None:
+            raise Error("a family must call embed before head")
+        vocab_size, hidden_size = embedding.shape
+        if x.width != hidden_size:
+            raise Error(f"the head reads a width of {x.width}, and the embedding has {hidden_size}")
+        if tied and self._files.tie(f"{name}.weight", embedding.name):
+            self._head = embedding
+        else:
+            self._head = self._matrix(name, vocab_size, hidden_size)
+        return ops.Linear([x], vocab_size, self._head, self._files.bias(name, vocab_size, stored=False))
+
+    def finish(self, logits: Node, max_position: int) -> TextNetwork:
+        """Refuses a checkpoint that has tensors left over."""
+        if self._embedding is None or self._head is None:
+            raise Error("a family must call embed and head before finish")
+        if len(self._boundaries) < 2:
+            raise Error("a family must call end_layer with the output of each layer")
+        if any(isinstance(node, ops.Stateful) for node in ops.ordered(logits, known=self._boundaries[-1:])):
+            raise Error("the logits must follow from the last layer's output alone; call end_layer after each layer")
+        self._files.require_all_claimed()
+        if self._files.skipped:
+            warn(f"only the text model is exported; {len(self._files.skipped)} tensors for images or sound are skipped")
+        return TextNetwork(
+            boundaries=self._boundaries,
+            logits=logits,
+            max_position=min([max_position, *self._position_limits]),
+            embedding=self._embedding,
+            head=self._head,
+        )

@@ -1,0 +1,25 @@
+"""The vocabulary that a model family is written in. docs/families.md has it as a table."""
+
+from everlite_export._checkpoint.config import Config
+from everlite_export._ops import Node
+from everlite_export._ops.network import TextNetwork
+from everlite_export._vocabulary.builder import Builder
+from everlite_export._vocabulary.parts import Sizes, finish, gated_mlp, qkv, sizes, window, windows
+from everlite_export._vocabulary.rotary import rotary, rotary_from_options, rotary_options
+
+__all__ = [
+    "Builder",
+    "Config",
+    "Node",
+    "Sizes",
+    "TextNetwork",
+    "finish",
+    "gated_mlp",
+    "qkv",
+    "rotary",
+    "rotary_from_options",
+    "rotary_options",
+    "sizes",
+    "window",
+    "windows",
+]
