@@ -50,12 +50,11 @@ def python_share(model: everlite.Model, temperature: float, top_p: float) -> flo
     Python handles a signal only when a native call returns, so all of LiteRT's ticks go to the function that calls it.
     That is the function with the most.
     """
-    ticks: Counter[CodeType] = Counter()
+    samples: list[tuple[CodeType, float]] = []
 
     def sample(_: int, frame: FrameType | None) -> None:
-        assert frame
-        passed = int((time.perf_counter() - start) / TICK_SECONDS)
-        ticks[frame.f_code] += passed - ticks.total()
+        if frame and frame.f_code is not sample.__code__:  # a tick can interrupt the handler itself
+            samples.append((frame.f_code, time.perf_counter()))
 
     stream = model.stream(prompt(128), 129, temperature=temperature, top_p=top_p, ignore_stop_tokens=True, draft="off")
     next(stream)
@@ -64,6 +63,9 @@ def python_share(model: everlite.Model, temperature: float, top_p: float) -> flo
     signal.setitimer(signal.ITIMER_REAL, TICK_SECONDS, TICK_SECONDS)
     list(stream)
     signal.setitimer(signal.ITIMER_REAL, 0)
+    ticks: Counter[CodeType] = Counter()
+    for code, moment in samples:
+        ticks[code] += int((moment - start) / TICK_SECONDS) - ticks.total()
     return 1 - max(ticks.values()) / ticks.total()
 
 
