@@ -15,7 +15,8 @@ from everlite._speech.transcript import Span, Transcript
 from everlite.common.errors import ContextFullError, ContextWarning, Error, QueueFullError
 from everlite.common.text_files import read_text
 from everlite.foreign.importing import import_model
-from everlite.format.bundle import BundleInfo, describe_bundle, find_bundle, list_bundles, remove_bundle
+from everlite.format.bundle import find_bundle
+from everlite.format.catalog import BundleInfo, describe_bundle, list_bundles, remove_bundle
 from everlite.format.layout import Rotary
 from everlite.text.sampling import Logprobs
 from everlite.text.tokenizer import Tokenizer

@@ -31,20 +31,26 @@ def is_kv_cache_tensor(name: str) -> bool:
 
 def should_delete_kv_cache_tokens(current_step: int, start_position: int, context_size: int) -> bool:
     """Whether the cache is within one slot of full. `start_position` counts the tokens dropped so far."""
-    step, start = checks.integer("current_step", current_step, 0), checks.integer("start_position", start_position, 0)
+    step = checks.integer("current_step", current_step, 0)
+    start = checks.integer("start_position", start_position, 0)
+    context = checks.integer("context_size", context_size, 0)
     if start > step:
         raise Error(f"start_position ({start}) is over current_step ({step}): more tokens are dropped than were read")
-    return step - start >= checks.integer("context_size", context_size, 0) - 1 >= 0
+    return context > 0 and step - start >= context - 1
 
 
 def _kind(name: object) -> tuple[str, int | None]:
     """`k` or `v`, and the layer."""
-    if not (match := _NAME.search(name) if isinstance(name, str) else None):
+    match = isinstance(name, str) and _NAME.search(name)
+    if not match:
         raise Error(
             f"{name!r:.60} is not a key or value cache; such a name has cache_k_, cache_v_, k_cache_ or v_cache_"
         )
+    kind = match[1] or match[3]
     layer = match[2] or match[4]
-    return match[1] or match[3], int(layer) if layer else None
+    if not layer:
+        return kind, None
+    return kind, int(layer)
 
 
 def _rotary(rotary: _Rotaries, name: str, layer: int | None, slots: NDArray[Any]) -> Rotary | None:
@@ -57,6 +63,14 @@ def _rotary(rotary: _Rotaries, name: str, layer: int | None, slots: NDArray[Any]
     if rotary and (slots.dtype.kind != "f" or 2 * len(rotary.frequencies) > slots.shape[-1]):
         raise Error(f"to be rotated, {name} must hold floats, and heads of at least {2 * len(rotary.frequencies)}")
     return rotary
+
+
+def _shift(slots: NDArray[Any], keep: int, drop: int, rotary: Rotary | None) -> None:
+    moved = slots[keep + drop :]
+    if rotary:
+        moved = Angles(rotary, len(slots)).advance(moved, -drop)
+    slots[keep : len(slots) - drop] = moved
+    slots[len(slots) - drop :] = 0
 
 
 def delete_tokens_from_kv_cache(
@@ -76,7 +90,8 @@ def delete_tokens_from_kv_cache(
     keep = checks.integer("init_tokens_to_retain", init_tokens_to_retain, 0)
     if not isinstance(buffers, Mapping) or not isinstance(axes, tuple | list) or len(axes) != 2:
         raise Error("buffers must map names to arrays, and axes must be a pair")
-    work, places = [], set()
+    checked = []
+    addresses = set()
     for name, array in buffers.items():
         kind, layer = _kind(name)
         if not isinstance(array, np.ndarray) or array.dtype.name not in _TYPES or not array.flags.writeable:
@@ -84,15 +99,17 @@ def delete_tokens_from_kv_cache(
         axis = checks.integer(f"the token axis of {name}", axes[kind == "v"], 0, array.ndim - 1)
         if keep + drop > array.shape[axis]:
             raise Error(f"{name} has {array.shape[axis]} slots, too few to retain {keep} and drop {drop}")
-        if array.size and array.ctypes.data in places:
+        if array.size and array.ctypes.data in addresses:
             raise Error(f"{name} is the same array as another entry, and would be shifted twice")
-        places.add(array.ctypes.data)
+        addresses.add(array.ctypes.data)
         slots = np.moveaxis(array, axis, 0)  # the last axis is then the channels
-        work.append((slots, _rotary(rotary, name, layer, slots) if kind == "k" else None))
-    for slots, turning in work if drop else ():
-        moved = slots[keep + drop :]
-        slots[keep : len(slots) - drop] = Angles(turning, len(slots)).advance(moved, -drop) if turning else moved
-        slots[len(slots) - drop :] = 0
+        key_rotary = None
+        if kind == "k":
+            key_rotary = _rotary(rotary, name, layer, slots)
+        checked.append((slots, key_rotary))
+    if drop:
+        for slots, key_rotary in checked:
+            _shift(slots, keep, drop, key_rotary)
 
 
 def delete_tokens_if_needed(

@@ -3,6 +3,7 @@
 import io
 import json
 
+import litert_lm_builder as builder
 import pytest
 import sentencepiece
 
@@ -118,3 +119,34 @@ def test_our_litertlm_keeps_its_own_template_and_suppressed_tokens(tmp_path):
     model = everlite.load(everlite_export.export(checkpoint, tmp_path, "float32", format="litertlm", context=64))
     assert '["f"]<s>' in model.tokenizer.decode(model.tokenizer.encode_chat(CHAT, {"tools": ["f"]}), False)
     assert min(model.generate("Hi", 30, temperature=1.0, seed=0, ignore_stop_tokens=True).tokens) >= 128
+
+
+def test_a_container_with_too_many_sections_is_refused_and_not_cut(graph, tmp_path):
+    file = builder.LitertLmFileBuilder()
+    (tmp_path / "pieces").write_bytes(foreign.pieces())
+    file.add_sentencepiece_tokenizer(str(tmp_path / "pieces"))
+    file.add_tflite_model(str(graph), builder.TfLiteModelType.PREFILL_DECODE)
+    for _ in range(1023):
+        file.add_generic_binary_data(str(tmp_path / "pieces"))
+    with (tmp_path / "m.litertlm").open("wb") as stream:
+        file.build(stream)
+    with pytest.raises(everlite.Error, match="it has 1,025 sections, and the limit is 1,024"):
+        everlite.load(tmp_path / "m.litertlm")
+
+
+def _with_tokenizer(graph, folder, content):
+    (folder / "tokenizer.json").write_bytes(content)
+    file = builder.LitertLmFileBuilder()
+    file.add_hf_tokenizer(str(folder / "tokenizer.json"))
+    file.add_tflite_model(str(graph), builder.TfLiteModelType.PREFILL_DECODE)
+    with (folder / "m.litertlm").open("wb") as stream:
+        file.build(stream)
+    return folder / "m.litertlm"
+
+
+def test_a_containers_tokenizer_may_have_a_byte_order_mark_and_must_be_utf8(graph, model, tmp_path):
+    source = json.dumps(tiny.tokenizer_json())
+    marked = everlite.load(_with_tokenizer(graph, tmp_path, source.encode("utf-8-sig")))
+    assert marked.tokenizer.encode("é", False) == model.tokenizer.encode("é", False)
+    with pytest.raises(everlite.Error, match="its tokenizer is not UTF-8"):
+        everlite.load(_with_tokenizer(graph, tmp_path, source.replace("<s>", "<é>").encode("latin-1")))

@@ -7,7 +7,7 @@ import pytest
 
 import everlite
 from everlite.format.manifest import TEMPLATE, Affixes
-from everlite.text import sandbox
+from everlite.text import budget
 from everlite.text.template import ChatTemplate
 from everlite_export._turns import turn_format
 from support import tiny
@@ -43,7 +43,7 @@ HOSTILE = [
 
 @pytest.mark.parametrize("source", HOSTILE, ids=range(len(HOSTILE)))
 def test_a_hostile_template_is_stopped(monkeypatch, source):
-    monkeypatch.setattr(sandbox, "_SECONDS", 0.2)
+    monkeypatch.setattr(budget, "SECONDS", 0.2)
     tracemalloc.start()
     try:
         with pytest.raises(everlite.Error, match="chat template failed"):

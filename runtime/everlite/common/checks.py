@@ -13,10 +13,13 @@ from everlite.common.errors import Error
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
-    limit = math.inf if high is None else high
+    limit = math.inf
+    span = f"of at least {low}"
+    if high is not None:
+        limit = high
+        span = f"from {low} to {high}"
     if isinstance(value, int | np.integer) and not isinstance(value, bool) and low <= value <= limit:
         return int(value)
-    span = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise Error(f"{name} must be a whole number {span}, not {value!r:.40}")
 
 
@@ -42,7 +45,9 @@ def nesting(name: str, value: object, most: int) -> None:
         containers = {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}.values()
         if not containers:
             return
-        level = [child for item in containers for child in (item.values() if isinstance(item, Mapping) else item)]
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, Mapping) else container
     raise Error(f"{name} is nested more than {most} deep, which is the limit")
 
 
@@ -54,6 +59,7 @@ def token_ids(ids: object, vocabulary: int) -> list[int]:
         array = np.asarray(None)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise Error(f"token ids must be a flat list of whole numbers from 0 to {vocabulary - 1}, not {ids!r:.40}")
-    if len(outside := array[(array < 0) | (array >= vocabulary)]):
+    outside = array[(array < 0) | (array >= vocabulary)]
+    if len(outside):
         raise Error(f"token id {outside[0]} is out of range; this model's ids run from 0 to {vocabulary - 1}")
     return list(array.tolist())

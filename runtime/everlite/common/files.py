@@ -112,9 +112,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def read_whole(path: Path, most: int = MOST_BYTES) -> bytes:
     with file_errors(f"read {path}"), path.open("rb") as file:
-        if path.stat().st_size > most or len(data := file.read(most + 1)) > most:  # a device or a pipe has no size
-            raise Error(f"{path} is over the limit of {most >> 20} MB for such a file")
-    return data
+        if path.stat().st_size <= most:
+            data = file.read(most + 1)
+            if len(data) <= most:  # a device or a pipe has no size
+                return data
+    raise Error(f"{path} is over the limit of {most >> 20} MB for such a file")
 
 
 def sha256(path: Path) -> str:
@@ -124,5 +126,7 @@ def sha256(path: Path) -> str:
 
 def exchange(a: Path, b: Path) -> bool:
     """Swaps two folders in one step, where the system can."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if sys.platform != "linux":
+        return False
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
     return bool(swap and swap(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE) == 0)

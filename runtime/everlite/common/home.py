@@ -15,7 +15,8 @@ _NAME = re.compile(rf"({_PART})/({_PART})(?::({_PART}))?", re.ASCII)
 
 
 def home() -> Path:
-    if chosen := os.environ.get("EVERLITE_HOME"):
+    chosen = os.environ.get("EVERLITE_HOME")
+    if chosen:
         return Path(chosen).expanduser().absolute()
     if sys.platform == "darwin":
         return Path.home() / "Library/Caches/everlite"

@@ -12,13 +12,14 @@ from pathlib import Path
 
 _ROOT = Path("/")
 _MAX_DEFAULT_THREADS = 8  # decoding is bound by memory, and every operator waits for the slowest thread
+_SWEEP_SECONDS = 0.02
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features", "isa")
 _MAC_FIELDS = ("machdep.cpu.brand_string", "hw.cpufamily", "kern.osrelease")
 
 
 def _lines(path: str | Path) -> list[str]:
     try:
-        return Path(path).read_text(errors="replace").splitlines()
+        return Path(path).read_text(errors="surrogateescape").splitlines()
     except OSError:
         return []
 
@@ -26,7 +27,9 @@ def _lines(path: str | Path) -> list[str]:
 def _numbers(path: Path) -> list[int]:
     """Empty unless the file holds only whole numbers. A cgroup writes "max" or -1 for no limit."""
     words = " ".join(_lines(path)).split()
-    return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
+    if not all(word.isdecimal() for word in words):
+        return []
+    return [int(word) for word in words]
 
 
 def _cgroups(controller: str) -> list[Path]:
@@ -34,9 +37,13 @@ def _cgroups(controller: str) -> list[Path]:
     folders = []
     for line in _lines(_ROOT / "proc/self/cgroup"):
         _, controllers, group = [*line.split(":", 2), "", ""][:3]
-        if not controllers or controller in controllers.split(","):
-            mount, own = _ROOT / "sys/fs/cgroup" / (controller if controllers else ""), Path(group.lstrip("/"))
-            folders += [mount / part for part in (own, *own.parents)]
+        mount = _ROOT / "sys/fs/cgroup"
+        if controllers:  # version 1 has a mount for each
+            if controller not in controllers.split(","):
+                continue
+            mount /= controller
+        own = Path(group.lstrip("/"))
+        folders += [mount / part for part in (own, *own.parents)]
     return folders
 
 
@@ -105,11 +112,14 @@ def _advise(files: Sequence[os.stat_result], advice: str) -> None:
     """About this process's read-only mappings of the files."""
     if sys.platform != "linux":
         return
-    inodes = {str(file.st_ino) for file in files}
-    for line in _lines("/proc/self/maps"):
+    inodes = {file.st_ino for file in files}
+    mappings = []
+    with suppress(OSError):  # a sandbox may hide /proc
+        mappings = Path("/proc/self/maps").read_bytes().splitlines()
+    for line in mappings:
         span, access, _, _, inode, *_ = line.split()
-        if inode in inodes and access == "r--s":
-            start, end = (int(address, 16) for address in span.split("-"))
+        if int(inode) in inodes and access == b"r--s":
+            start, end = (int(address, 16) for address in span.split(b"-"))
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), getattr(mmap, advice, 0))
 
 
@@ -135,7 +145,7 @@ def releasing_pages(*files: os.stat_result) -> Iterator[None]:
     done = threading.Event()
 
     def sweep() -> None:
-        while not done.wait(0.02):
+        while not done.wait(_SWEEP_SECONDS):
             release_pages(*files)
 
     sweeper = threading.Thread(target=sweep, daemon=True)

@@ -5,13 +5,14 @@ import json
 import warnings
 from pathlib import Path
 
-from everlite.common import home, records
+from everlite.common import checks, home, records
 from everlite.common.errors import Error, file_errors
+from everlite.common.pinned import FileChangedError
 from everlite.foreign import containers, signatures, text
 from everlite.foreign.metadata import read_declared, read_token_axes
 from everlite.format import destination, manifest
 from everlite.format.bundle import PathLike, is_whole, open_bundle
-from everlite.format.layout import CacheLayout, Layer, Rotary
+from everlite.format.layout import CacheLayout, Rotary
 from everlite.format.manifest import EMBEDDER, GRAPH, PIECES, TEMPLATE, TOKENIZER
 
 IMPORTED = "imported"  # the model_type
@@ -23,18 +24,34 @@ _VERSION = "2"
 def _rotary(metadata: containers.Metadata) -> list[Rotary | None] | None:
     try:
         recorded = json.loads(metadata.system.get(containers.ROTARY_KEY, "null"))
-        return None if recorded is None else records.build(CacheLayout, recorded, "cache").by_layer
+        if recorded is None:
+            return None
+        return records.build(CacheLayout, recorded, "cache").by_layer
     except (ValueError, RecursionError):
         raise Error("its rotary settings are damaged") from None
 
 
 def per_layer(rotary: object, layers: int) -> list[Rotary | None] | None:
-    settings = [rotary] * layers if isinstance(rotary, Rotary) else rotary
-    if settings is None:
+    if rotary is None:
         return None
-    if not isinstance(settings, list | tuple) or not all(isinstance(item, Rotary | None) for item in settings):
+    if isinstance(rotary, Rotary):
+        return [rotary] * layers
+    if not isinstance(rotary, list | tuple) or not all(isinstance(item, Rotary | None) for item in rotary):
         raise Error("rotary must be an everlite.Rotary, or a list with one or None for each layer")
-    return list(settings)
+    return list(rotary)
+
+
+def _text(
+    file: Path, tokenizer: Path | None, folder: Path, metadata: containers.Metadata, vocabulary: int
+) -> text.Text:
+    """A tokenizer's own settings win over the container's, if they say where an answer ends."""
+    settings = None
+    if tokenizer or not any((folder / name).exists() for name in (TOKENIZER, PIECES)):
+        settings = text.from_files(tokenizer or file.parent, folder, vocabulary)
+    has_metadata = metadata.llm or metadata.parameters
+    if settings and (settings.stop_tokens or not has_metadata):
+        return settings
+    return text.from_metadata(read_declared(metadata), folder, vocabulary)
 
 
 def write_bundle(
@@ -44,31 +61,28 @@ def write_bundle(
     metadata = containers.unpack(file, folder)
     axes = read_token_axes(metadata)
     try:
-        graph = signatures.inspect(folder / GRAPH, folder / EMBEDDER if (folder / EMBEDDER).exists() else None, axes)
-        vocabulary, settings = graph.logits.size, None
-        if tokenizer or not any((folder / name).exists() for name in (TOKENIZER, PIECES)):
-            settings = text.from_files(tokenizer or file.parent, folder, vocabulary)
-        if not settings or ((metadata.llm or metadata.parameters) and not settings.stop_tokens):
-            settings = text.from_metadata(read_declared(metadata), folder, vocabulary)
-        keys = graph.keys[0]
-        heads, head_size = (size for axis, size in enumerate(keys.shape) if axis not in (0, graph.key_axis))
-        changes = {"start_token": settings.start_token, "stop_strings": settings.stop_strings}
+        graph = signatures.inspect(folder / GRAPH, folder / EMBEDDER, axes)
+        settings = _text(file, tokenizer, folder, metadata, graph.logits.size)
+        graph = dataclasses.replace(
+            graph,
+            rotary=rotary or _rotary(metadata),
+            start_token=settings.start_token,
+            stop_strings=settings.stop_strings,
+        )
         manifest.Manifest(
             source=about["source"],
             revision=None,
             model_type=about["model_type"],
             options={"weights": about.get("weights", IMPORTED), _VERSION_KEY: _VERSION},
             files=manifest.listed(folder),
-            width=1,
-            vocabulary=vocabulary,
-            max_context=keys.shape[graph.key_axis],
-            signatures={},
-            cache=CacheLayout("float32", heads, head_size, [Layer(None, None)] * len(graph.keys), []),
+            vocabulary=graph.logits.size,
+            max_context=graph.length,
             stop_tokens=settings.stop_tokens,
             special_tokens=settings.special_tokens,
             sampling=settings.sampling,
             suppress_tokens=settings.suppress_tokens or None,
-            static=dataclasses.replace(graph, rotary=rotary or _rotary(metadata), **changes),  # type: ignore[arg-type]
+            static=graph,
+            **graph.format_1_fields(),
         ).write(folder)
     except ValueError as error:
         raise Error(f"its shapes are out of range ({error})") from None
@@ -92,11 +106,18 @@ def import_model(file: PathLike, tokenizer: PathLike | None = None) -> Path:
 
     tokenizer: a `tokenizer.json`, a SentencePiece model, or a folder with one. A `.tflite` looks in its own folder.
     """
-    path, place = Path(file), None if tokenizer is None else Path(tokenizer)
+    path = checks.path("file", file)
+    place = None
+    if tokenizer is not None:
+        place = checks.path("tokenizer", tokenizer)
     with file_errors(f"import {file}"):
-        beside = [path.with_name(name) for name in (TOKENIZER, PIECES)] if path.suffix == ".tflite" else []
-        inputs = [path, *([place] if place else filter(Path.exists, beside))]
-        folder = home.model_folder(f"local/{destination.short_name(path.name, inputs)}:imported")
+        inputs = [path]
+        if place:
+            inputs.append(place)
+        elif path.suffix == ".tflite":
+            inputs += filter(Path.exists, [path.with_name(TOKENIZER), path.with_name(PIECES)])
+        name = destination.short_name(path.name, inputs)
+        folder = home.model_folder(f"local/{name}:imported")
         assert folder
         if not is_whole(folder) or _VERSION_KEY not in manifest.read(folder).options:
             with destination.publishing(folder, ours=True) as new:
@@ -104,5 +125,7 @@ def import_model(file: PathLike, tokenizer: PathLike | None = None) -> Path:
                     write_bundle(path, place, new, {"source": path.name, "model_type": IMPORTED})
                 except Error as error:
                     raise Error(f"cannot run {file}: {error}") from None
+                if destination.short_name(path.name, inputs) != name:  # or it would pass for the old file for good
+                    raise FileChangedError(path)
             open_bundle(folder).note_checked()
     return folder

@@ -76,7 +76,9 @@ def _parsed(message_type: Any, data: bytes) -> Any:
         message = message_type.FromString(data)
     except (extra("google.protobuf.message", "litertlm").DecodeError, UnicodeDecodeError):
         return None
-    return message if message.ListFields() else None
+    if not message.ListFields():
+        return None
+    return message
 
 
 def _unreadable(name: str) -> Error:
@@ -106,14 +108,16 @@ def _from_llm_metadata(message: Any) -> Declared:
     declared.suppress_tokens = list(message.suppress_tokens.ids)
     given = message.sampler_params
     if given.type != _GREEDY and given.k != 1 and 0 < given.temperature < 100:
-        declared.sampling = SamplingDefaults(given.temperature, max(given.k, 0), given.p if 0 < given.p <= 1 else 1.0)
+        top_p = given.p if 0 < given.p <= 1 else 1.0
+        declared.sampling = SamplingDefaults(given.temperature, max(given.k, 0), top_p)
     return declared
 
 
 def _end_of_answer(after_question: str, stops: list[str]) -> str:
     """For a file that does not say: an answer ends as a question does, if that is with a stop token."""
     for stop in stops:
-        if found := re.match(rf"\s*{re.escape(stop)}\n?", after_question):
+        found = re.match(rf"\s*{re.escape(stop)}\n?", after_question)
+        if found:
             return found[0]
     return stops[0]
 
@@ -141,7 +145,8 @@ def _from_llm_parameters(message: Any) -> Declared:
     declared = Declared(message.start_token, list(message.stop_tokens), _mediapipe_template(message))
     if message.HasField("start_token_id"):
         declared.start = [message.start_token_id]
-    if unknown := set(message.normalizations) - {0, _BYTES_TO_UNICODE}:
+    unknown = set(message.normalizations) - {0, _BYTES_TO_UNICODE}
+    if unknown:
         raise Error(f"its metadata asks for text normalization {min(unknown)}, which is not supported")
     declared.maps_bytes = _BYTES_TO_UNICODE in message.normalizations
     return declared

@@ -7,27 +7,50 @@ from pathlib import Path
 from typing import Any
 
 from everlite.common.errors import Error, first_line
-from everlite.foreign.containers import MISREADS
+from everlite.foreign.containers import MISREADS, entries
 from everlite.format.static import Port, StaticGraph, StaticSignature
 
 _TYPES = {0: "float32", 1: "float16", 2: "int32", 6: "bool", 7: "int16", 9: "int8"}
-_ROLES = {"tokens": "tokens", "token_ids": "tokens", "embeddings": "embeddings", "input_pos": "positions"}
-_ROLES |= {"positions": "positions", "mask": "mask", "attn_mask": "mask"}
+_ROLES = {
+    "tokens": "tokens",
+    "token_ids": "tokens",
+    "embeddings": "embeddings",
+    "input_pos": "positions",
+    "positions": "positions",
+    "mask": "mask",
+    "attn_mask": "mask",
+}
 _CACHE = re.compile(r"(?:kv_cache_([kv])|([kv])_cache)_(\d+)")
 _STATE = re.compile(r"kv_cache_[a-z]+_\d+")
 _MOST_PORTS = 4096
+_MOST_SIGNATURES = 4096
+_MOST_AXES = 64
 
 Ports = dict[str, Port]
 
 
+def _port(name: str, tensor: Any) -> Port:
+    shape = list(map(tensor.Shape, entries(tensor.ShapeLength(), _MOST_AXES, "axes in a tensor")))
+    declared = map(tensor.ShapeSignature, entries(tensor.ShapeSignatureLength(), _MOST_AXES, "axes in a tensor"))
+    if any(size < 0 for size in declared):
+        return Port(name, shape, "dynamic")
+    return Port(name, shape, _TYPES.get(tensor.Type(), f"type {tensor.Type()}"))
+
+
 def _ports(graph: Any, count: int, entry_at: Any) -> Ports:
-    result = {}
-    for entry in map(entry_at, range(min(count, _MOST_PORTS))):
-        name, tensor = entry.Name().decode(), graph.Tensors(entry.TensorIndex())
-        shape = [tensor.Shape(axis) for axis in range(min(tensor.ShapeLength(), 9))]
-        free = any(tensor.ShapeSignature(axis) < 0 for axis in range(min(tensor.ShapeSignatureLength(), 9)))
-        result[name] = Port(name, shape, "dynamic" if free else _TYPES.get(tensor.Type(), f"type {tensor.Type()}"))
-    return result
+    ports = {}
+    for entry in map(entry_at, entries(count, _MOST_PORTS, "tensors in a signature")):
+        name = entry.Name().decode()
+        ports[name] = _port(name, graph.Tensors(entry.TensorIndex()))
+    return ports
+
+
+def _require_whole(model: Any, size: int) -> None:
+    for buffer in map(model.Buffers, range(model.BuffersLength())):
+        if buffer.Offset() + buffer.Size() > size:
+            raise ValueError("it is truncated")
+        if buffer.DataLength():
+            buffer.Data(buffer.DataLength() - 1)  # raises if that is past the end
 
 
 def read_signatures(path: Path) -> dict[str, tuple[Ports, Ports]]:
@@ -39,18 +62,15 @@ def read_signatures(path: Path) -> dict[str, tuple[Ports, Ports]]:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if data[4:8] != b"TFL3":
             raise ValueError("no TFLite header")
-        model, result = schema.Model.GetRootAs(data, 0), {}
-        for buffer in map(model.Buffers, range(model.BuffersLength())):
-            if buffer.Offset() + buffer.Size() > len(data) or (
-                buffer.DataLength() and buffer.Data(buffer.DataLength() - 1) < 0
-            ):
-                raise ValueError("it is truncated")
-        for signature in map(model.SignatureDefs, range(min(model.SignatureDefsLength(), _MOST_PORTS))):
+        model = schema.Model.GetRootAs(data, 0)
+        _require_whole(model, len(data))
+        found = {}
+        for signature in map(model.SignatureDefs, entries(model.SignatureDefsLength(), _MOST_SIGNATURES, "signatures")):
             graph = model.Subgraphs(signature.SubgraphIndex())
-            sides = (signature.InputsLength(), signature.Inputs), (signature.OutputsLength(), signature.Outputs)
-            inputs, outputs = (_ports(graph, *side) for side in sides)
-            result[signature.SignatureKey().decode()] = inputs, outputs
-        return result
+            inputs = _ports(graph, signature.InputsLength(), signature.Inputs)
+            outputs = _ports(graph, signature.OutputsLength(), signature.Outputs)
+            found[signature.SignatureKey().decode()] = inputs, outputs
+        return found
     except MISREADS as error:
         raise Error(f"its graph is damaged ({first_line(error)}); download it again") from None
 
@@ -92,39 +112,63 @@ def _token_axis(port: Port, length: int | None, declared: Mapping[str, int]) -> 
     return axes[0]
 
 
-def inspect(graph: Path, embedder: Path | None, declared_axes: Mapping[str, int]) -> StaticGraph:
+def _caches(inputs_of_each: list[Ports]) -> tuple[list[Port], list[Port]]:
+    """The keys and the values, by layer."""
+    mismatch = Error("each of its signatures must take the same key and value cache for every layer")
+    by_layer: dict[str, dict[int, Port]] = {"k": {}, "v": {}}
+    for port in inputs_of_each[0].values():
+        match = _CACHE.fullmatch(port.name)
+        if match:
+            by_layer[match[1] or match[2]][int(match[3])] = port
+            if any(inputs.get(port.name) != port for inputs in inputs_of_each):
+                raise mismatch
+    layers = range(len(by_layer["k"]))
+    if not layers or any(ports.keys() != set(layers) for ports in by_layer.values()):
+        raise mismatch
+    return [by_layer["k"][layer] for layer in layers], [by_layer["v"][layer] for layer in layers]
+
+
+def _token_axes(keys: list[Port], values: list[Port], mask: Port | None, declared: Mapping[str, int]) -> list[int]:
+    """Of the keys, and of the values."""
+    length = None
+    if mask:
+        length = mask.shape[-1]
+    axes = []
+    lengths = set()
+    for ports in (keys, values):
+        found = [_token_axis(port, length, declared) for port in ports]
+        lengths |= {port.shape[found[0]] for port in ports}
+        if len(set(found)) > 1 or len(lengths) > 1:
+            raise Error("its layers have caches of different lengths or layouts, which is not supported")
+        axes.append(found[0])
+    return axes
+
+
+def _embedder(path: Path, width: int) -> dict[str, list[Port]]:
+    if not path.exists():
+        raise Error("it takes embeddings, and has no embedder")
+    for name, (inputs, outputs) in reversed(read_signatures(path).items()):
+        ports = [*inputs.values(), *outputs.values()]
+        if [port.size for port in ports] == [1, width]:
+            return {name: ports}
+    raise Error("its embedder has no signature that takes one token")
+
+
+def inspect(graph: Path, embedder: Path, declared_axes: Mapping[str, int]) -> StaticGraph:
+    """`embedder` need exist only if the graph takes embeddings."""
     found = read_signatures(graph)
     names = [name for name in found if re.fullmatch(r"prefill(_\d+)?|decode", name)]
-    if "decode" not in names or len(names) < 2:
-        missing = "prefill" if "decode" in names else "decode"
-        raise Error(f"it has no {missing} signature, only: {', '.join(found) or 'none':.200}")
+    for needed in ("decode", "prefill"):
+        if not any(name.startswith(needed) for name in names):
+            raise Error(f"it has no {needed} signature, only: {', '.join(found) or 'none':.200}")
     signatures = {name: _signature(name, *found[name]) for name in names}
-    decode, (inputs, outputs) = signatures["decode"], found["decode"]
+    decode = signatures["decode"]
+    inputs, outputs = found["decode"]
     if decode.rows != 1 or "logits" not in outputs or outputs["logits"].shape[:-1] != [1, 1]:
         raise Error("its decode signature must take one token and return its logits")
-    caches = {(m[1] or m[2], int(m[3])): port for port in inputs.values() if (m := _CACHE.fullmatch(port.name))}
-    order = [(kind, layer) for kind in "kv" for layer in range(len(caches) // 2)]
-    if (
-        not caches
-        or set(order) != set(caches)
-        or any(found[n][0].get(p.name) != p for n in names for p in caches.values())
-    ):
-        raise Error("each of its signatures must take the same key and value cache for every layer")
-    length = decode.inputs["mask"].shape[-1] if "mask" in decode.inputs else None
-    axes = {(kind, _token_axis(caches[kind, layer], length, declared_axes)) for kind, layer in order}
-    if len(axes) > 2 or len({caches[kind, layer].shape[dict(axes)[kind]] for kind, layer in order}) > 1:
-        raise Error("its layers have caches of different lengths or layouts, which is not supported")
-    embed = None
+    keys, values = _caches([inputs, *(found[name][0] for name in names)])
+    key_axis, value_axis = _token_axes(keys, values, decode.inputs.get("mask"), declared_axes)
+    embedder_ports = None
     if "embeddings" in decode.inputs:
-        if not embedder:
-            raise Error("it takes embeddings, and has no embedder")
-        width = decode.inputs["embeddings"].shape[-1]
-        for name, (ins, outs) in read_signatures(embedder).items():
-            if [port.size for port in (*ins.values(), *outs.values())] == [1, width]:
-                embed = {name: [*ins.values(), *outs.values()]}
-        if not embed:
-            raise Error("its embedder has no signature that takes one token")
-    ports = [caches[key] for key in order]
-    return StaticGraph(
-        signatures, ports[: len(ports) // 2], ports[len(ports) // 2 :], dict(axes)["k"], dict(axes)["v"], embed
-    )
+        embedder_ports = _embedder(embedder, decode.inputs["embeddings"].shape[-1])
+    return StaticGraph(signatures, keys, values, key_axis, value_axis, embedder_ports)

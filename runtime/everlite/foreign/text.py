@@ -5,19 +5,14 @@ from pathlib import Path
 
 from everlite.common.errors import Error
 from everlite.common.files import read_whole
+from everlite.common.text_files import decode_utf8
 from everlite.foreign import byte_pieces
 from everlite.foreign.metadata import Declared, Token
 from everlite.format.manifest import PIECES, TEMPLATE, TOKENIZER, SamplingDefaults
 from everlite.text.pieces import PieceTokenizer
 from everlite.text.settings import read_text_settings
+from everlite.text.template_files import taking_text
 from everlite.text.tokenizer import Tokenizer
-
-# LiteRT-LM hands a template each content as a list of parts, and some take nothing else.
-_AS_PARTS = (
-    "{%- set _parts = namespace(messages=[]) -%}{%- for m in messages -%}"
-    "{%- set _parts.messages = _parts.messages + [dict(m, content=[{'type': 'text', 'text': m.content}])] -%}"
-    "{%- endfor -%}{%- set messages = _parts.messages -%}"
-)
 
 
 @dataclasses.dataclass
@@ -48,20 +43,34 @@ def from_files(place: Path, folder: Path, vocabulary: int) -> Text | None:
     )
 
 
-def _opened(folder: Path, template: str | None, special_tokens: dict[str, str], vocabulary: int) -> Tokenizer:
+def _opened(folder: Path, template: str | None, vocabulary: int) -> Tokenizer:
     if (folder / TOKENIZER).exists():
-        return Tokenizer((folder / TOKENIZER).read_text("utf-8-sig", "replace"), template, special_tokens, vocabulary)
-    return PieceTokenizer((folder / PIECES).read_bytes(), [], template, special_tokens, vocabulary)
+        return Tokenizer(decode_utf8(read_whole(folder / TOKENIZER), "its tokenizer"), template, {}, vocabulary)
+    return PieceTokenizer(read_whole(folder / PIECES), [], template, {}, vocabulary)
 
 
 def _ids(tokenizer: Tokenizer, token: Token, vocabulary: int) -> list[int]:
     if isinstance(token, str) and isinstance(tokenizer, PieceTokenizer):
-        pieces = tokenizer._backend.whole
+        pieces = tokenizer.processor
         if pieces.id_to_piece(pieces.piece_to_id(token)) == token:  # encoding might put a space before it
             token = [pieces.piece_to_id(token)]
     if isinstance(token, str):
         token = tokenizer.encode(token, add_special_tokens=False)
-    return [i for i in token if 0 <= i < vocabulary]
+    return [index for index in token if 0 <= index < vocabulary]
+
+
+def _start_and_stops(declared: Declared, tokenizer: Tokenizer, vocabulary: int) -> tuple[list[int], list[list[int]]]:
+    """The start token, as a list of one or none, and the ids of each stop."""
+    start = _ids(tokenizer, declared.start, vocabulary)[-1:]
+    stops = [_ids(tokenizer, token, vocabulary) for token in declared.stops]
+    if any(stops):
+        return start, stops
+    if declared.stops:
+        raise Error("none of the stop tokens in its metadata is in its vocabulary; download it again")
+    if isinstance(tokenizer, PieceTokenizer):  # -1 stands for a token that it lacks
+        start = start or _ids(tokenizer, [tokenizer.processor.bos_id()], vocabulary)
+        stops = [_ids(tokenizer, [tokenizer.processor.eos_id()], vocabulary)]
+    return start, stops
 
 
 def from_metadata(declared: Declared, folder: Path, vocabulary: int) -> Text:
@@ -69,26 +78,22 @@ def from_metadata(declared: Declared, folder: Path, vocabulary: int) -> Text:
     if declared.maps_bytes and (folder / PIECES).exists():
         (folder / TOKENIZER).write_text(byte_pieces.as_tokenizer_json((folder / PIECES).read_bytes()), "utf-8")
         (folder / PIECES).unlink()
-    template = declared.template
-    tokenizer = _opened(folder, template, {}, vocabulary)
-    start = _ids(tokenizer, declared.start, vocabulary)[-1:]
-    stops = [_ids(tokenizer, token, vocabulary) for token in declared.stops]
-    if declared.stops and not any(stops):
-        raise Error("none of the stop tokens in its metadata is in its vocabulary; download it again")
-    if isinstance(tokenizer, PieceTokenizer) and not any(stops):
-        pieces = tokenizer._backend.whole
-        start, stops = start or [pieces.bos_id()] * (pieces.bos_id() >= 0), [[pieces.eos_id()] * (pieces.eos_id() >= 0)]
-    single = sorted({stop[0] for stop in stops if len(stop) == 1})
-    longer = {tokenizer.decode(stop, False) for stop in stops if len(stop) > 1 and not set(stop) & set(single)}
-    first_stop = next((stop for stop in stops if len(stop) == 1), [])
-    special = {
-        name: tokenizer.decode(i, False) for name, i in {"bos_token": start, "eos_token": first_stop}.items() if i
-    }
-    if template:
-        try:
-            takes_text = "a1b2" in tokenizer.template.render([{"role": "user", "content": "a1b2"}], special)
-        except Error:
-            takes_text = False
-        (folder / TEMPLATE).write_text(template if takes_text else _AS_PARTS + template, "utf-8")
-    suppressed = _ids(tokenizer, declared.suppress_tokens, vocabulary)
-    return Text(single, special, declared.sampling, next(iter(start), None), sorted(filter(None, longer)), suppressed)
+    tokenizer = _opened(folder, declared.template, vocabulary)
+    start, stops = _start_and_stops(declared, tokenizer, vocabulary)
+    stop_tokens = [stop[0] for stop in stops if len(stop) == 1]
+    stop_strings = {tokenizer.decode(stop, False) for stop in stops if set(stop).isdisjoint(stop_tokens)}
+    special_tokens = {}
+    if start:
+        special_tokens["bos_token"] = tokenizer.decode(start, False)
+    if stop_tokens:
+        special_tokens["eos_token"] = tokenizer.decode(stop_tokens[:1], False)
+    if declared.template:
+        (folder / TEMPLATE).write_text(taking_text(declared.template, special_tokens), "utf-8")
+    return Text(
+        stop_tokens=sorted(set(stop_tokens)),
+        special_tokens=special_tokens,
+        sampling=declared.sampling,
+        start_token=next(iter(start), None),
+        stop_strings=sorted(stop_strings - {""}),
+        suppress_tokens=_ids(tokenizer, declared.suppress_tokens, vocabulary),
+    )

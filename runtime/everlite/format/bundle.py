@@ -3,15 +3,15 @@
 import hashlib
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from everlite.common import files, home
 from everlite.common.errors import Error, NewerFormatError, file_errors
 from everlite.common.pinned import PinnedFile
 from everlite.format import manifest
-from everlite.format.manifest import GRAPH, MANIFEST, TEMPLATE, Contents, Manifest, SpeechManifest
+from everlite.format.manifest import GRAPH, MANIFEST, Contents, Manifest, SpeechManifest
 
 PathLike = str | os.PathLike[str]
 M = TypeVar("M", bound=Contents)
@@ -93,8 +93,6 @@ def find_bundle(model: PathLike) -> Path | None:
     if not isinstance(model, str | os.PathLike):
         raise Error(f"a model is a path or a name, not {type(model).__name__}")
     name = os.fsdecode(model)
-    if "\0" in name:
-        return None
     # pathlib's own methods raise on an unknown user, and on a name that is too long.
     path = Path(os.path.expanduser(name))  # noqa: PTH111
     folder = path if os.path.exists(path) else home.model_folder(name)  # noqa: PTH110
@@ -119,62 +117,3 @@ def is_whole(folder: Path) -> bool:
     except Error:
         return False
     return True
-
-
-@dataclass(frozen=True)
-class BundleInfo:
-    path: Path
-    format_version: int
-    kind: str
-    source: str
-    revision: str | None
-    model_type: str
-    options: dict[str, str]  # of the export
-    size: int  # bytes
-    layers: int
-    vocabulary: int
-    # Of a text model:
-    max_context: int = 0
-    stop_tokens: list[int] = field(default_factory=list)
-    sampling: dict[str, float] = field(default_factory=dict)  # the checkpoint's defaults
-    chat: bool = False  # whether it has a chat template
-    drafter: bool = False  # whether it has a DFlash drafter
-    # Of a speech model:
-    lookaheads: list[int] = field(default_factory=list)
-    languages: list[str] = field(default_factory=list)
-
-
-def describe_bundle(model: PathLike) -> BundleInfo:
-    """Reads a bundle's manifest, without loading the model."""
-    bundle = open_bundle(model)
-    m = bundle.manifest
-    own: dict[str, Any]
-    if isinstance(m, SpeechManifest):
-        own = {"layers": m.layers, "lookaheads": m.lookaheads, "languages": sorted(m.languages)}
-    else:
-        own = {"layers": len(m.cache.layers), "max_context": m.max_context, "stop_tokens": m.stop_tokens}
-        own |= {"sampling": vars(m.sampling), "chat": TEMPLATE in m.files, "drafter": bool(m.drafter)}
-    size = sum(file.size for file in m.files.values())
-    about = m.format_version, m.kind, m.source, m.revision, m.model_type, m.options
-    return BundleInfo(bundle.folder, *about, size, vocabulary=m.vocabulary, **own)
-
-
-def list_bundles() -> list[str]:
-    """The names of the models in EVERLITE_HOME, as `owner/model:variant`."""
-    return list(home.model_folders())
-
-
-def remove_bundle(name: str) -> list[str]:
-    """Deletes a model from EVERLITE_HOME, with its weight cache; every variant if none is named. Returns what went."""
-    chosen = {n: folder for n, folder in home.model_folders().items() if name in (n, n.partition(":")[0], str(folder))}
-    if not chosen:
-        raise Error(f"{name} is not in {home.home()}; `everlite list` shows what is")
-    for folder in chosen.values():
-        with file_errors(f"remove {folder}"):
-            with files.staging(folder.parent) as scratch:
-                files.rename(folder, scratch / folder.name)  # one rename, so no half of a bundle is ever seen
-            with suppress(OSError):
-                folder.parent.rmdir()
-                folder.parent.parent.rmdir()
-    home.prune_packed()
-    return list(chosen)

@@ -31,7 +31,8 @@ def _require_free(folder: Path) -> None:
     known = set(_DEBRIS)
     with suppress(Error):
         known |= {manifest.MANIFEST, *manifest.read(folder).files}
-    if others := sorted(entry.name for entry in folder.iterdir() if entry.name not in known):
+    others = sorted(entry.name for entry in folder.iterdir() if entry.name not in known)
+    if others:
         raise Error(f"{folder} holds something else ({others[0]}); choose a new or empty folder")
     if folder.samefile(Path.cwd()):
         raise Error(f"{folder} is the current folder, and an export replaces its output folder; name a new one")
@@ -45,7 +46,8 @@ def publishing(folder: Path, ours: bool) -> Iterator[Path]:
     created = [parent for parent in folder.parents if not parent.exists()]
     try:
         with files.staging(folder.parent) as scratch:
-            (new := scratch / "new").mkdir()
+            new = scratch / "new"
+            new.mkdir()
             yield new
             for path in new.iterdir():
                 files.sync(path)

@@ -23,7 +23,11 @@ class Angles:
 
     def advance(self, keys: Array, distance: int) -> Array:
         """Rotated keys [..., head size], as if they stood `distance` positions later. They have their factor."""
-        half, angles = len(self.frequencies), distance * self.frequencies
-        cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-        a, b = keys[..., :half], keys[..., half : 2 * half]
-        return np.concatenate([a * cos - b * sin, b * cos + a * sin, keys[..., 2 * half :]], axis=-1)
+        half = len(self.frequencies)
+        angles = distance * self.frequencies
+        cos = np.cos(angles).astype(np.float32)
+        sin = np.sin(angles).astype(np.float32)
+        x1 = keys[..., :half]
+        x2 = keys[..., half : 2 * half]
+        unrotated = keys[..., 2 * half :]
+        return np.concatenate([x1 * cos - x2 * sin, x2 * cos + x1 * sin, unrotated], axis=-1)

@@ -7,10 +7,7 @@ runs, or is not offered at all.
 import functools
 import json
 import re
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jinja2.sandbox
@@ -18,8 +15,9 @@ import jinja2.utils
 import jinja2.visitor
 from jinja2 import nodes
 
-_SECONDS, _CHARACTERS, _TIMES_INPUT = 3, 4 << 20, 32
-_MOST_SOURCE, _MOST_PAIRS, _LARGEST_NUMBER = 256 << 10, 10**9, 1 << 64
+from everlite.text.budget import current_budget
+
+_MOST_SOURCE = 256 << 10  # characters
 _FILTERS = """abs attr capitalize count d default dictsort e escape first float format indent int items join last length
     list lower map max min reject rejectattr replace reverse safe select selectattr sort string title trim unique
     upper"""
@@ -27,86 +25,16 @@ _METHODS = re.compile(
     r"is\w+|[lr]?(strip|split|find|index|partition)|(starts|ends)with|remove(pre|suf)fix|splitlines|count|lower|upper"
     r"|title|capitalize|casefold|replace|join|format"
 )
-_WIDE_FIELD = re.compile(r"%[^a-z%]*(\d{4}|\*)|%\(|:[^{}]*(\d{4}[^{}]*\}|\{)")
-
-
-class _Budget:
-    def __init__(self, inputs: object) -> None:
-        self._weights: dict[int, tuple[object, int]] = {}  # holds each value, so that its id is not reused
-        self._deadline = float("inf")
-        self.left = _CHARACTERS + _TIMES_INPUT * (size := self.weight(inputs))
-        self._deadline = time.thread_time() + _SECONDS * (1 + size / _CHARACTERS)
-
-    def spend(self, amount: int) -> None:
-        self.left -= max(amount, 0)
-        if self.left < 0:
-            raise OverflowError("it builds too much text")
-        if time.thread_time() > self._deadline:
-            raise TimeoutError(f"it runs for more than {_SECONDS} seconds")
-
-    def weight(self, value: object) -> int:
-        """About the length of its text."""
-        if isinstance(value, str):
-            return len(value) + 1
-        if id(value) not in self._weights:
-            if not isinstance(value, Collection) or isinstance(value, jinja2.Undefined):
-                return 8
-            parts = [*value, *value.values()] if isinstance(value, Mapping) else value
-            self._weights[id(value)] = value, 8 + sum(map(self.weight, parts))
-        return self._weights[id(value)][1]
-
-    def made(self, value: Any) -> Any:
-        """Charges a result. The containers inside it exist already, and count only when they are printed or copied."""
-        if isinstance(value, Iterator):  # run now, since what it holds could not be weighed later
-            items = self.made(list(value))
-            value = iter(items)
-            self._weights[id(value)] = value, self.weight(items)
-        elif isinstance(value, list | tuple | dict | range):
-            self.spend(sum(len(item) + 8 if isinstance(item, str) else 8 for item in value))
-            self.spend(self.left + 1 if self.weight(value) > self.left else 0)
-        elif isinstance(value, int) and abs(value) > _LARGEST_NUMBER:
-            raise OverflowError("it makes too large a number")
-        else:
-            self.spend(len(value) if isinstance(value, str) else 0)
-        return value
-
-    def foresee(self, name: str, subject: Any, others: list[Any]) -> None:
-        """Charges for what an operation may add to its operands."""
-        size, extra = self.weight(subject), sum(map(self.weight, others))
-        if name == "replace":
-            self.spend(max((str(subject).count(str(other)) for other in others), default=0) * extra)
-        elif name == "join":
-            self.spend(extra * (len(subject) if isinstance(subject, Collection) else size))
-        elif name == "indent":
-            self.spend(len(str(subject).splitlines()) * max([extra, *(n for n in others if isinstance(n, int))]))
-        elif name == "format":
-            if _WIDE_FIELD.search(text := str(subject)):
-                raise OverflowError("it formats too wide a field")
-            self.spend((text.count("%") + text.count("{")) * (extra + 1000))
-        elif isinstance(subject, str) and size * extra > _MOST_PAIRS:
-            raise OverflowError("it searches too much text")
-
-
-_budget: ContextVar[_Budget] = ContextVar("budget")
-
-
-@contextmanager
-def limited(inputs: object) -> Iterator[None]:
-    """Compiling and rendering happen inside this. The limits grow with the size of the inputs."""
-    token = _budget.set(_Budget(inputs))
-    try:
-        yield
-    finally:
-        _budget.reset(token)
 
 
 def _copied(value: Any) -> Any:
-    (budget := _budget.get()).spend(budget.weight(value))
+    budget = current_budget.get()
+    budget.spend(budget.weight(value))
     return value
 
 
 def _timed(value: Any) -> Any:
-    _budget.get().spend(0)
+    current_budget.get().spend(0)
     return value
 
 
@@ -115,7 +43,8 @@ def _filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def charged(*arguments: Any, **named: Any) -> Any:
-        (budget := _budget.get()).foresee(name, arguments[first], [*arguments[first + 1 :], *named.values()])
+        budget = current_budget.get()
+        budget.foresee(name, arguments[first], [*arguments[first + 1 :], *named.values()])
         return budget.made(function(*arguments, **named))
 
     return charged
@@ -168,7 +97,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         super().__init__(optimized=False, **settings)
         self.filters = {name: _filter(name, self.filters[name]) for name in _FILTERS.split()}
         self.filters |= {"tojson": _to_json, "_copied": _copied, "_timed": _timed}
-        self.filters["_made"] = lambda value: _budget.get().made(value)
+        self.filters["_made"] = lambda value: current_budget.get().made(value)
         self.globals["namespace"] = _Namespace
         del self.globals["lipsum"]
 
@@ -183,22 +112,26 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
-        budget, method = _budget.get(), getattr(function, "__wrapped__", function)
+        budget = current_budget.get()
+        method = getattr(function, "__wrapped__", function)
         others = [*arguments, *(value for key, value in named.items() if not key.endswith("_vars"))]
-        if isinstance(text := getattr(method, "__self__", None), str):
-            subject, *others = [*others, text] if method.__name__ == "join" else [text, *others]
-            budget.foresee(method.__name__, subject, others)
+        text = getattr(method, "__self__", None)
+        if isinstance(text, str):
+            operands = [text, *others]
+            if method.__name__ == "join":  # its subject is the list, as the filter's is
+                operands = [*others, text]
+            budget.foresee(method.__name__, operands[0], operands[1:])
         budget.spend(0)
         return budget.made(super().call(context, function, *arguments, **named))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        budget = _budget.get()
+        budget = current_budget.get()
         if operator == "%" and isinstance(left, str):
             budget.foresee("format", left, [right])
-        for value, times in [(left, right), (right, left)] if operator == "*" else []:
-            budget.spend(
-                budget.weight(value) * times if isinstance(value, Collection) and isinstance(times, int) else 0
-            )
+        if operator == "*":
+            for value, times in [(left, right), (right, left)]:
+                if isinstance(value, Collection) and isinstance(times, int):
+                    budget.spend(budget.weight(value) * times)
         if operator == "**" and abs(right) > 64:
             raise OverflowError("it makes too large a number")
         return budget.made(super().call_binop(context, operator, left, right))

@@ -9,7 +9,7 @@ import jinja2
 import jinja2.ext
 
 from everlite.common.errors import Error, first_line
-from everlite.text import sandbox
+from everlite.text import budget, sandbox
 
 Message = Mapping[str, Any]
 
@@ -36,7 +36,8 @@ def _today(form: str) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self._source, self._special_tokens = source, special_tokens
+        self._source = source
+        self._special_tokens = special_tokens
 
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:
@@ -50,7 +51,7 @@ class ChatTemplate:
 
     def compiles(self) -> bool:
         try:
-            with sandbox.limited([]):
+            with budget.limited([]):
                 return bool(self._compiled)
         except Exception:  # as in `render`
             return False
@@ -58,12 +59,16 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens}
         try:
-            with sandbox.limited([messages, variables]):
+            with budget.limited([messages, variables]):
                 return self._compiled.render({**defaults, **variables, "messages": messages})
         except Error:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise Error(f"the model's chat template failed: {first_line(error)}") from None
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
 def checked_messages(messages: object) -> list[Message]:
@@ -77,9 +82,7 @@ def checked_messages(messages: object) -> list[Message]:
         content = message.get("content")
         if content is None and message["role"] == "assistant":
             content = ""
-        if isinstance(content, list) and all(
-            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-        ):
+        if isinstance(content, list) and all(map(_is_text_part, content)):
             content = "".join(part["text"] for part in content)
         if not isinstance(content, str):
             raise Error(f"the content of message {index} must be text, or a list of text parts")

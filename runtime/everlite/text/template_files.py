@@ -66,12 +66,14 @@ def _in_json(path: Path) -> dict[str, str]:
 
 
 def _of_processor(path: Path, special_tokens: dict[str, str]) -> dict[str, str]:
-    """A multimodal processor's templates. It hands them content as parts, and some lose a plain string."""
-    templates = _in_json(path)
-    for name, source in templates.items():
-        if not _prints_text(source, special_tokens) and _prints_text(AS_PARTS + source, special_tokens):
-            templates[name] = AS_PARTS + source
-    return templates
+    return {name: taking_text(source, special_tokens) for name, source in _in_json(path).items()}
+
+
+def taking_text(source: str, special_tokens: dict[str, str]) -> str:
+    """Multimodal processors and LiteRT-LM hand a template content as parts, and some lose a plain string."""
+    if not _prints_text(source, special_tokens) and _prints_text(AS_PARTS + source, special_tokens):
+        return AS_PARTS + source
+    return source
 
 
 def _prints_text(source: str, special_tokens: dict[str, str]) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
@@ -22,12 +22,21 @@ _BYTES_A_CHARACTER = 160 if tokenizers.__version__.startswith("0.") else 0
 _ALWAYS_AFFORDABLE = 50_000_000  # bytes
 
 
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest of the tokens, as its one group."""
+    longest_first = sorted(tokens, key=len, reverse=True)
+    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"
+    return re.compile(f"({alternatives})")
+
+
 def _map_text(value: Any, change: Any) -> Any:
     if isinstance(value, Mapping):
         return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_map_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return change(value)
+    return value
 
 
 class Tokenizer:
@@ -42,7 +51,9 @@ class Tokenizer:
         start: int | None = None,
     ) -> None:
         """Every prompt begins with `start`, if there is one, whatever the tokenizer and the template do."""
-        self.source, self._vocabulary, self._start = source, vocabulary, start
+        self.source = source
+        self._vocabulary = vocabulary
+        self._start = start
         self.template = ChatTemplate(template, special_tokens)
         self._bos = special_tokens.get("bos_token")
         self._backend = self._load()
@@ -81,20 +92,27 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Adds the model's BOS, if it has one and the text does not begin with it."""
-        ids = list(self._backend.encode(_checked(text), add_special_tokens=add_special_tokens).ids)
-        if add_special_tokens and self._bos and text.startswith(self._bos):
-            return ids[1:] if ids[:2] == ids[:1] * 2 and not text.startswith(self._bos * 2) else ids
-        return self._started(ids) if add_special_tokens else ids
+        ids = list(self._backend.encode(_checked(text), add_special_tokens=bool(add_special_tokens)).ids)
+        if not add_special_tokens:
+            return ids
+        if not self._bos or not text.startswith(self._bos):
+            return self._started(ids)
+        is_doubled = ids[:2] == ids[:1] * 2 and not text.startswith(self._bos * 2)
+        if is_doubled:
+            return ids[1:]
+        return ids
 
     def _started(self, ids: list[int]) -> list[int]:
-        return ids if self._start is None or ids[:1] == [self._start] else [self._start, *ids]
+        if self._start is None or ids[:1] == [self._start]:
+            return ids
+        return [self._start, *ids]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.decode_ids(checks.token_ids(ids, self._vocabulary), skip_special_tokens)
 
     def decode_ids(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         """As `decode`, for ids that are known to be in range."""
-        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        return str(self._backend.decode(ids, skip_special_tokens=bool(skip_special_tokens)))
 
     def require_in_model(self, ids: list[int]) -> list[int]:
         """For ids that this tokenizer made."""
@@ -108,19 +126,26 @@ class Tokenizer:
 
     def same_tokens(self, other: "Tokenizer") -> bool:
         """Whether each id means the same in both. Either may have added more at the end."""
+        if not isinstance(other, Tokenizer):
+            raise Error(f"other must be a Tokenizer, not {other!r:.40}")
         if self.source == other.source:
             return True
         if not other.source:
             return False
-        a, b = (json.loads(tokenizer.source) for tokenizer in (self, other))
-        added = ([token["content"] for token in side.get("added_tokens") or []] for side in (a, b))
-        return a["model"].get("vocab") == b["model"].get("vocab") and all(x == y for x, y in zip(*added, strict=False))
+        ours = json.loads(self.source)
+        theirs = json.loads(other.source)
+        if ours["model"].get("vocab") != theirs["model"].get("vocab"):
+            return False
+        pairs = zip(ours.get("added_tokens") or [], theirs.get("added_tokens") or [], strict=False)
+        return all(a["content"] == b["content"] for a, b in pairs)
 
     def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
         """The prompt for the assistant's next turn. `variables`, such as `tools`, go to the template.
 
         A special token that is spelled out inside a message stays text, so no message can forge a turn.
         """
+        if variables is not None and not isinstance(variables, Mapping):
+            raise Error(f"variables must map names to values, not {variables!r:.40}")
         inputs = [checked_messages(messages), variables or {}]
         checks.nesting("the chat", inputs, _MAX_DEPTH)
         text = self.template.render(*_map_text(inputs, self._quote))
@@ -134,7 +159,8 @@ class Tokenizer:
             if after and self._specials[after][1].lstrip:
                 part = part.rstrip()
             ids += self._encode_plain(part.replace(_QUOTE + "0", "").replace(_QUOTE + "1", _QUOTE))
-            ids += [self._specials[after][0]] if after else []
+            if after:
+                ids.append(self._specials[after][0])
         return self._started(ids)
 
     def _quote(self, text: str) -> str:
@@ -150,7 +176,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _special_pattern(self) -> re.Pattern[str]:
-        return re.compile("({})".format("|".join(map(re.escape, sorted(self._specials, key=len)[::-1])) or "(?!)"))
+        return any_of(self._specials)
 
     @functools.cached_property
     def _plain_backend(self) -> Any:
@@ -172,7 +198,8 @@ def _checked(text: object) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise Error(f"the text is not valid Unicode at character {error.start}; save or send it as UTF-8") from None
-    if (needed := len(text) * _BYTES_A_CHARACTER) > _ALWAYS_AFFORDABLE and needed > (machine.total_memory() or needed):
+    needed = len(text) * _BYTES_A_CHARACTER
+    if needed > _ALWAYS_AFFORDABLE and needed > (machine.total_memory() or needed):
         raise Error(
             f"tokenizers {tokenizers.__version__} needs {needed / 1e6:,.0f} MB for this text, more than this device"
             " has; split the text, or install tokenizers 1.0 or later"

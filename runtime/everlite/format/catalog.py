@@ -1,0 +1,91 @@
+"""Describes, lists and removes bundles, without loading them."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from everlite.common import files, home
+from everlite.common.errors import Error, file_errors
+from everlite.format.bundle import PathLike, open_bundle
+from everlite.format.manifest import TEMPLATE, Manifest, SpeechManifest
+
+
+@dataclass(frozen=True)
+class BundleInfo:
+    path: Path
+    format_version: int
+    kind: str
+    source: str
+    revision: str | None
+    model_type: str
+    options: dict[str, str]  # of the export
+    size: int  # bytes
+    layers: int
+    vocabulary: int
+    # Of a text model:
+    max_context: int = 0
+    stop_tokens: list[int] = field(default_factory=list)
+    sampling: dict[str, float] = field(default_factory=dict)  # the checkpoint's defaults
+    chat: bool = False  # whether it has a chat template
+    drafter: bool = False  # whether it has a DFlash drafter
+    # Of a speech model:
+    lookaheads: list[int] = field(default_factory=list)
+    languages: list[str] = field(default_factory=list)
+
+
+def _of_its_kind(manifest: Manifest | SpeechManifest) -> dict[str, Any]:
+    if isinstance(manifest, SpeechManifest):
+        return {"layers": manifest.layers, "lookaheads": manifest.lookaheads, "languages": sorted(manifest.languages)}
+    return {
+        "layers": len(manifest.cache.layers),
+        "max_context": manifest.max_context,
+        "stop_tokens": manifest.stop_tokens,
+        "sampling": vars(manifest.sampling),
+        "chat": TEMPLATE in manifest.files,
+        "drafter": bool(manifest.drafter),
+    }
+
+
+def describe_bundle(model: PathLike) -> BundleInfo:
+    """Reads a bundle's manifest, without loading the model."""
+    bundle = open_bundle(model)
+    manifest = bundle.manifest
+    return BundleInfo(
+        path=bundle.folder,
+        format_version=manifest.format_version,
+        kind=manifest.kind,
+        source=manifest.source,
+        revision=manifest.revision,
+        model_type=manifest.model_type,
+        options=manifest.options,
+        size=sum(file.size for file in manifest.files.values()),
+        vocabulary=manifest.vocabulary,
+        **_of_its_kind(manifest),
+    )
+
+
+def list_bundles() -> list[str]:
+    """The names of the models in EVERLITE_HOME, as `owner/model:variant`."""
+    return list(home.model_folders())
+
+
+def remove_bundle(name: str) -> list[str]:
+    """Deletes a model from EVERLITE_HOME, with its weight cache; every variant if none is named. Returns what went."""
+    if not isinstance(name, str):
+        raise Error(f"name must be a string from list_bundles, not {name!r:.40}")
+    chosen = {}
+    for full_name, folder in home.model_folders().items():
+        if name in (full_name, full_name.partition(":")[0], str(folder)):
+            chosen[full_name] = folder
+    if not chosen:
+        raise Error(f"{name} is not in {home.home()}; `everlite list` shows what is")
+    for folder in chosen.values():
+        with file_errors(f"remove {folder}"):
+            with files.staging(folder.parent) as scratch:
+                files.rename(folder, scratch / folder.name)  # one rename, so no half of a bundle is ever seen
+            with suppress(OSError):
+                folder.parent.rmdir()
+                folder.parent.parent.rmdir()
+    home.prune_packed()
+    return list(chosen)
