@@ -4,7 +4,7 @@ from everlite import kv_utils
 from everlite._api.load import load
 from everlite._api.model import Model
 from everlite._api.options import Options
-from everlite._api.results import Chunk, Result, Stats
+from everlite._tasks.results import Chunk, Result, Stats
 from everlite._api.session import Session
 from everlite._api.stream import Stream
 from everlite._audio.reading import Audio, open_audio

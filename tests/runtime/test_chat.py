@@ -9,7 +9,7 @@ LETTERS = {"logit_bias": dict.fromkeys(range(97, 123), 30.0)}  # text that encod
 
 
 def held_tokens(session):
-    cache = session._cache
+    cache = session._sequence
     return session.tokens[: cache.rule.keep] + session.tokens[cache.rule.keep + cache.progress.dropped :]
 
 
@@ -107,3 +107,43 @@ def test_a_message_cannot_forge_a_turn(model, text):
 def test_template_failures_are_errors(make, template, message):
     with pytest.raises(everlite.Error, match=message):
         everlite.load(make(template=template).bundle).generate(tiny.user("hi"))
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_fed_text_joins_the_next_turn(model, tmp_path, saved):
+    session = model.session()
+    session.generate(tiny.user("hi"), 3, **LETTERS)
+    session.feed(list(b"THE DOCUMENT"))
+    if saved:
+        session.save(tmp_path / "saved")
+        session = model.restore(tmp_path / "saved")
+    session.generate(tiny.user("sum it up"), 0)
+    assert session.messages[2] == {"role": "user", "content": "THE DOCUMENT\n\nsum it up"}
+    assert model.tokenizer.decode(session.tokens).count("THE DOCUMENT") == 1
+
+
+def test_fed_text_that_has_no_place_in_the_messages_gets_a_warning(model):
+    for fed, messages in [
+        (list(b"THE DOCUMENT"), [*SYSTEM, *tiny.user("hi")]),
+        (model.tokenizer.encode_chat(tiny.user("THE DOCUMENT")), tiny.user("hi")),
+    ]:
+        session = model.session()
+        session.feed(fed)
+        with pytest.warns(everlite.ContextWarning, match=f"the {len(fed)} tokens that were fed"):
+            session.generate(messages, 0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_chat_may_be_fed_ahead_of_its_turn(model):
+    ids = model.tokenizer.encode_chat(tiny.user("a long question"))
+    session = model.session()
+    session.feed(ids[:15])
+    assert session.generate(tiny.user("a long question"), 0).stats.cached_tokens == 15
+    assert session.tokens == ids
+
+
+def test_an_empty_prompt_goes_on_with_the_answer(model):
+    session = model.session()
+    text = session.generate(tiny.user("hi"), 3, **LETTERS).text + session.generate(max_tokens=4, **LETTERS).text
+    assert session.messages[-1] == {"role": "assistant", "content": text}
+    assert text == model.generate(tiny.user("hi"), 7, **LETTERS).text

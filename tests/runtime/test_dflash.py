@@ -5,6 +5,7 @@ import pytest
 
 import everlite
 import everlite_export
+from everlite._speculative.planner import Choice
 from support import tiny, tiny_drafter
 from support.commands import everlite as command
 from support.delegation import outside_xnnpack
@@ -89,22 +90,24 @@ def test_the_whole_drafter_runs_in_xnnpack(make_drafted):
     assert outside_xnnpack(make_drafted("int8", **EVERYTHING, **SECOND).bundle) == (4, 5)
 
 
-def test_cold_reused_restored_and_batched_prefixes_propose_the_same(make_drafted, tmp_path, monkeypatch):
+def test_cold_reused_restored_and_batched_prefixes_propose_the_same(make_drafted, tmp_path):
     model = everlite.load(make_drafted(**SECOND).bundle, context=64, threads=1)
-    source, seen = model._drafts["dflash"].sources[0], {}
-    guess = source.guess
+    source = model._engine.draft_choice("dflash").sources[0]
+    seen = {}
 
-    def watch(steps, depths):
-        results = guess(steps, depths)
-        for step, depth, guesses in zip(steps, depths, results, strict=True):
-            if depth >= 3:
-                seen.setdefault(tuple(step.cache.tokens), []).append(list(guesses)[:3])
-        return results
+    class Watching:
+        free = False
 
-    monkeypatch.setattr(source, "guess", watch)
-    options = {"draft": "dflash", **VARIED}
+        def guess(self, steps, depths):
+            results = source.guess(steps, depths)
+            for step, depth, guesses in zip(steps, depths, results, strict=True):
+                if depth >= 3:
+                    seen.setdefault(tuple(step.sequence.tokens), []).append(list(guesses)[:3])
+            return results
+
+    options = {"draft": Choice([Watching()], always=True), **VARIED}
     model.generate(IDS, 60, **options)
-    assert model.generate(IDS, 10, **options).stats.cached_tokens == 0  # evicted
+    assert model.generate(IDS, 10, **options).stats.cached_tokens == len(IDS) - 1  # from overwritten rows
     assert model.generate(IDS, 60, **options).stats.cached_tokens == len(IDS) - 1
     session = model.session()
     session.feed(IDS)

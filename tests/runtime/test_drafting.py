@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import everlite
-from everlite._engine.executor import Executor
 from everlite._speculative import costs
-from everlite._speculative.ngram import _continuation
+from everlite._speculative.ngram import continuation
 from everlite._speculative.planner import Choice
 from support import tiny
+from support.backends import watched
 from support.commands import everlite as command
 from support.commands import refused
 from support.reference import log_softmax
@@ -32,7 +32,7 @@ class Scripted:
 
     def guess(self, steps, depths):
         self.calls += 1
-        return [self.one(list(step.cache.tokens), depth) for step, depth in zip(steps, depths, strict=True)]
+        return [self.one(list(step.sequence.tokens), depth) for step, depth in zip(steps, depths, strict=True)]
 
     def one(self, tokens, depth):
         text = next(text for text in self.texts if text[: len(tokens)] == tokens)
@@ -46,20 +46,19 @@ class Scripted:
         return guesses
 
 
-def script(model, *texts, always=True, **options):
-    model._drafts["scripted"] = Choice([source := Scripted(texts, **options)], always)
-    return source
+def script(*texts, always=True, **options):
+    return Choice([Scripted(texts, **options)], always)
 
 
-def both(model, count, options, prompt=PROMPT, **scripted):
+def both(model, count, options, prompt=PROMPT, **guessing):
     """The plain answer and the drafted one, which must be the same, also in what they leave in their sessions."""
     sessions = model.session(), model.session()
     longer = model.session().generate(
         prompt, count + 16, draft="off", **options | {"ignore_stop_tokens": True, "stop": None}
     )
     plain = sessions[0].generate(prompt, count, draft="off", **options)
-    script(model, prompt + (plain if "json_schema" in options else longer).tokens, **scripted)
-    drafted = sessions[1].generate(prompt, count, draft="scripted", **options)
+    scripted = script(prompt + (plain if "json_schema" in options else longer).tokens, **guessing)
+    drafted = sessions[1].generate(prompt, count, draft=scripted, **options)
     assert (drafted.tokens, drafted.text, drafted.finish_reason) == (plain.tokens, plain.text, plain.finish_reason)
     assert drafted.stats.evictions == plain.stats.evictions
     np.testing.assert_allclose(*(session.logits([5, 6]) for session in sessions), atol=2e-4)
@@ -101,14 +100,14 @@ def test_sampling_keeps_the_distribution(model):
     chances = np.exp(log_softmax(session.logits(PROMPT + first)[-1]))
     top = np.argsort(-chances)[:4]
     expected = chances[top] / chances[top].sum()
-    script(model, [*PROMPT, *first, int(top[0]), 0])
+    scripted = script([*PROMPT, *first, int(top[0]), 0])
     counts, accepted = dict.fromkeys(top.tolist(), 0), 0
     for seed in itertools.count():
         session.rewind(len(session.tokens) - len(PROMPT))
-        with session.stream([], 3, temperature=1, top_k=4, seed=seed, draft="scripted", ignore_stop_tokens=True) as s:
+        with session.stream([], 3, temperature=1, top_k=4, seed=seed, draft=scripted, ignore_stop_tokens=True) as s:
             if next(s).tokens == first:
                 counts[next(s).tokens[0]] += 1
-                accepted += s._job.drafting.accepted
+                accepted += s._task.drafting.accepted
         if sum(counts.values()) == 400:
             break
     assert accepted == counts[top[0]] > 0
@@ -131,14 +130,14 @@ def test_an_always_wrong_drafter_and_a_perfect_one_keep_the_limit(small):
     assert len(both(small, 1, VARIED).tokens) == 1
 
 
-def test_a_wholly_rejected_block_just_after_an_eviction(small, monkeypatch):
-    seen, run = [], Executor.run
+def test_a_wholly_rejected_block_just_after_an_eviction(small):
+    small, backend = watched(small)
+    seen = []
 
-    def watch(self, steps):
-        seen.extend(len(s.tokens) for s in steps if s.parents and s.dropped != s.cache.progress.dropped)
-        return run(self, steps)
+    def watch(steps):
+        seen.extend(s for s in steps if s.parents and s.sequence.progress.evicted_at == s.sequence.progress.length)
 
-    monkeypatch.setattr(Executor, "run", watch)
+    backend.after_call = watch
     result = both(small, 63, VARIED, wrong=lambda at: at >= 49 and (at - 49) % 5 == 0)
     assert len(seen) == result.stats.evictions > 4 and result.stats.accepted
 
@@ -153,81 +152,78 @@ def test_stop_strings_and_schemas(small):
     assert result.text.startswith('{"name": "') and 0 < result.stats.accepted < result.stats.drafted
 
 
-def test_sessions_draft_in_one_step_beside_one_that_does_not(small, monkeypatch):
+def test_sessions_draft_in_one_step_beside_one_that_does_not(small):
+    small, backend = watched(small)
     prompts = [tiny.tokens(length, length) for length in (9, 14, 30)]
     plain = [small.generate(prompt, 70, draft="off", **VARIED).tokens for prompt in prompts]
-    script(small, *map(list.__add__, prompts, plain), wrong=lambda at: at % 6 == 0, tree=True)
-    drafts, run = [], Executor.run
-    monkeypatch.setattr(Executor, "run", lambda self, s: drafts.append([len(x.parents) for x in s]) or run(self, s))
-    choices = ["scripted", "off", "scripted"]
+    scripted = script(*map(list.__add__, prompts, plain), wrong=lambda at: at % 6 == 0, tree=True)
+    choices = [scripted, "off", scripted]
     streams = [small.session().stream(p, 70, draft=d, **VARIED) for p, d in zip(prompts, choices, strict=True)]
     assert [[token for chunk in stream for token in chunk.tokens] for stream in streams] == plain
-    assert [0, 3, 3] in map(sorted, drafts)
+    assert [0, 3, 3] in [sorted(len(step.parents) for step in steps) for steps in backend.steps]
 
 
 def test_a_session_keeps_only_what_was_taken_and_can_be_saved(small, tmp_path):
     plain = small.generate(PROMPT, 90, draft="off", **VARIED).tokens
-    script(small, PROMPT + plain)
+    scripted = script(PROMPT + plain)
     session = small.session()
-    assert len(list(itertools.islice(session.stream(PROMPT, 90, draft="scripted", **VARIED), 41))) == 41
+    assert len(list(itertools.islice(session.stream(PROMPT, 90, draft=scripted, **VARIED), 41))) == 41
     session.save(tmp_path / "saved")
-    rest = small.restore(tmp_path / "saved").generate([], 49, draft="scripted", **VARIED)
+    rest = small.restore(tmp_path / "saved").generate([], 49, draft=scripted, **VARIED)
     assert rest.tokens == plain[41:] and rest.stats.accepted
 
 
 def test_a_prefix_left_by_a_drafted_answer_is_reused(model):
     plain = model.session().generate(PROMPT[::-1], 40, draft="off", **VARIED).tokens
-    script(model, PROMPT[::-1] + plain, wrong=lambda at: at % 3 == 0)
-    model.generate(PROMPT[::-1], 20, draft="scripted", **VARIED)
-    rest = model.generate(PROMPT[::-1] + plain[:20], 20, draft="scripted", **VARIED)
+    scripted = script(PROMPT[::-1] + plain, wrong=lambda at: at % 3 == 0)
+    model.generate(PROMPT[::-1], 20, draft=scripted, **VARIED)
+    rest = model.generate(PROMPT[::-1] + plain[:20], 20, draft=scripted, **VARIED)
     assert rest.tokens == plain[20:] and rest.stats.cached_tokens == 39
 
 
 def test_a_full_context_still_raises_at_the_same_token(bundle):
     model = everlite.load(bundle, context=32, on_full="error", threads=1)
-    script(model, PROMPT + everlite.load(bundle).generate(PROMPT, 40, **VARIED).tokens)
-    sessions = {draft: model.session() for draft in ("off", "scripted")}
-    for draft, session in sessions.items():
+    scripted = script(PROMPT + everlite.load(bundle).generate(PROMPT, 40, **VARIED).tokens)
+    sessions = model.session(), model.session()
+    for draft, session in zip(["off", scripted], sessions, strict=True):
         with pytest.raises(everlite.ContextFullError):
             session.generate(PROMPT, 40, draft=draft, **VARIED)
-    assert sessions["off"].tokens == sessions["scripted"].tokens
+    assert sessions[0].tokens == sessions[1].tokens
 
 
 def test_auto_backs_off_from_a_useless_source_and_returns_when_it_helps(model):
     options = VARIED | {"seed": 0}  # with a seed, no clock has a say
     text = PROMPT + model.generate(PROMPT, 600, draft="off", **options).tokens
-    source = script(model, text, always=False, free=False, wrong=lambda at: True)
-    assert model.generate(PROMPT, 600, draft="scripted", **options).stats.drafted < 100
-    assert source.calls < 50
-    script(model, text, always=False, free=False, wrong=lambda at: at < 100)
-    assert model.generate(PROMPT, 600, draft="scripted", **options).stats.accepted > 200
+    scripted = script(text, always=False, free=False, wrong=lambda at: True)
+    assert model.generate(PROMPT, 600, draft=scripted, **options).stats.drafted < 100
+    assert scripted.sources[0].calls < 50
+    scripted = script(text, always=False, free=False, wrong=lambda at: at < 100)
+    assert model.generate(PROMPT, 600, draft=scripted, **options).stats.accepted > 200
 
 
 @pytest.mark.parametrize(("row_cost", "drafts"), [(0.02, True), (1.0, False)])
 def test_auto_follows_the_measured_cost_of_rows(bundle, monkeypatch, row_cost, drafts):
-    model, now, run = everlite.load(bundle, threads=1), [0.0], Executor.run
-    script(
-        model,
-        PROMPT + model.generate(PROMPT, 300, draft="off", **VARIED).tokens,
+    model, backend = watched(everlite.load(bundle, threads=1))
+    now = [0.0]
+    scripted = script(PROMPT + model.generate(PROMPT, 300, draft="off", **VARIED).tokens,
         always=False,
         wrong=lambda at: at % 3 == 0,
     )
 
-    def slowly(self, steps):
+    def slowly(steps):
         now[0] += 1 + row_cost * max(0, steps[0].padded - 1)
-        return run(self, steps)
 
-    monkeypatch.setattr(Executor, "run", slowly)
+    backend.after_call = slowly
     monkeypatch.setattr(costs, "clock", lambda: now[0])
-    model.generate(PROMPT, 300, draft="scripted", **VARIED)
-    accepted = model.generate(PROMPT, 300, draft="scripted", **VARIED).stats.accepted
+    model.generate(PROMPT, 300, draft=scripted, **VARIED)
+    accepted = model.generate(PROMPT, 300, draft=scripted, **VARIED).stats.accepted
     assert accepted > 120 if drafts else accepted < 30
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536, 257]), min_size=1, max_size=40))
 def test_lookup_follows_an_earlier_match_of_whole_tokens(tokens):
     follows = {tokens[i + 2] for i in range(len(tokens) - 2) if tokens[i : i + 2] == tokens[-2:]}
-    guesses = _continuation(array("i", tokens), 3)
+    guesses = continuation(array("i", tokens), 3)
     assert len(guesses) == 3 * bool(follows) and all(path[0] in follows for path in guesses)
 
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import everlite
-from everlite._engine.policy import CHUNK
-from everlite._native import litert
+from everlite._tasks.text import CHUNK
 from support import tiny
+from support.backends import raising, starting_at, watched
 from support.reference import Reference, kl
 
 pytestmark = pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
@@ -74,9 +74,10 @@ def test_any_rule_and_split_equals_the_reference(make, context, data):
 
 def test_positions_in_the_billions_change_nothing(bundle):
     model, ids = everlite.load(bundle, context=32), tiny.tokens(200)
-    far = model.session()
-    far._cache.origin = 4_000_000_000
-    close(far.logits(ids), model.session().logits(ids))
+    far = starting_at(model, 4_000_000_000).session().logits(ids)
+    near = model.session().logits(ids)
+    close(far, near)
+    assert (far != near).any()  # other angles round otherwise
 
 
 def test_an_int8_cache_does_not_drift_over_a_thousand_evictions(make):
@@ -90,7 +91,7 @@ def test_an_int8_cache_does_not_drift_over_a_thousand_evictions(make):
 
 def test_buffers_follow_the_context_in_use(make):
     def size(session):
-        return sum(group.stack.nbytes for bank in session._cache.block.banks for group in bank.tensors)
+        return session._sequence.nbytes
 
     small, large, halved = (
         everlite.load(made.bundle, context).session()
@@ -127,28 +128,19 @@ def test_a_long_prompt_warns_how_much_is_forgotten(bundle):
     assert result.stats.evictions == 9
 
 
-@pytest.mark.parametrize("failure", [everlite.Error("injected"), KeyboardInterrupt()])
-def test_a_failed_step_changes_nothing(bundle, monkeypatch, failure):
-    model, ids = everlite.load(bundle, 16, 2, 3, threads=1), tiny.tokens(40)
-    expected, run = model.session().logits(ids), litert.Call.__call__
-    calls = fail_at = 0
-
-    def flaky(call):
-        nonlocal calls
-        run(call)
-        calls += 1
-        if calls == fail_at:
-            raise failure
-
-    monkeypatch.setattr(litert.Call, "__call__", flaky)
+@pytest.mark.parametrize("failure", [everlite.Error, KeyboardInterrupt])
+def test_a_failed_step_changes_nothing(bundle, failure):
+    model, backend = watched(everlite.load(bundle, 16, 2, 3, threads=1))
+    ids = tiny.tokens(60)
+    expected = model.session().logits(ids)
     for nth in range(1, 100):
-        session, fail_at = model.session(), 0
+        session = model.session()
         session.feed(ids[:18])
-        fail_at = calls + nth
+        backend.fail_at(nth, raising(failure))
         try:
             session.logits(ids[18:])
             break
-        except type(failure):
+        except failure:
             assert session.tokens == ids[:18]
             close(session.logits(ids[18:]), expected[18:])
     assert 10 < nth < 99

@@ -12,7 +12,7 @@ import safetensors.numpy
 
 import everlite
 import everlite_export
-from everlite._api import saved
+from everlite.format import saved_session
 from support import recordings, tiny
 from support.fuzzing import cases, damaged_bytes, damaged_json
 from support.serving import serving
@@ -68,12 +68,12 @@ def test_saved_sessions(bundle, tmp_path):
     model, file = everlite.load(bundle, 48, threads=1), tmp_path / "session"
     (session := model.session()).generate(tiny.user("Hello"), 50, ignore_stop_tokens=True)
     session.save(file)
-    whole, (header, arrays) = file.read_bytes(), saved._read(file)
+    whole, (header, arrays) = file.read_bytes(), saved_session.read(file)
     fields = json.loads(json.dumps(header, default=vars))
 
     def attempt(chance):
         text = json.dumps(damaged_json(fields, chance))
-        sealed = safetensors.numpy.save(arrays, {"everlite_session": text, "sha256": saved._digest(text, arrays)})
+        sealed = safetensors.numpy.save(arrays, {"everlite_session": text, "sha256": saved_session.digest(text, arrays)})
         file.write_bytes(damaged_bytes(whole, chance, 1500) if chance.random() < 0.3 else sealed)
         model.restore(file).generate(tiny.user("More"), 2)
 

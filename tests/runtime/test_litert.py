@@ -71,5 +71,5 @@ def test_litert_reads_the_cache_in_place(model):
     for session in (clean, changed):
         session.feed(ids)
         session.feed([1])  # binds the buffers
-    changed._cache.block.banks[0].values[...] = 0
+    changed._sequence.state.export()["values_0"][...] = 0
     assert np.abs(clean.logits([2]) - changed.logits([2])).max() > 0.1

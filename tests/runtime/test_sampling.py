@@ -24,7 +24,14 @@ LOGITS = np.log(np.array([0.05, 0.4, 0.1, 0.25, 0.2], np.float32))
     ],
 )
 def test_the_histogram_follows_the_options(options, weights):
-    sampler = Sampler(Sampling(**{"temperature": 1, "seed": 0, **options}))
-    counts = np.bincount([sampler.pick(LOGITS, [0, 1, 3, 1], generated=3) for _ in range(4000)], minlength=5)
+    settings = {"temperature": 1, **options}
+    counts = np.bincount([Sampler(Sampling(**settings, seed=seed)).pick(LOGITS, [0, 1, 3, 1], 3) for seed in range(4000)], minlength=5)
     expected = np.array(weights) / sum(weights)
     assert np.all(np.abs(counts / 4000 - expected) <= 4 * np.sqrt(expected * (1 - expected) / 4000))
+
+
+def test_each_place_in_an_answer_has_its_own_draw():
+    sampler = Sampler(Sampling(temperature=1, seed=0))
+    forwards = [sampler.pick(LOGITS, [], place) for place in range(200)]
+    assert forwards[::-1] == [sampler.pick(LOGITS, [], place) for place in reversed(range(200))]
+    assert set(forwards) == set(range(5))

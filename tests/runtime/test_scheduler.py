@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import everlite
-from everlite._engine.executor import Executor
-from everlite._engine.policy import SHARED_CHUNK
-from everlite._native import litert
+from everlite._tasks.policy import SHARED_CHUNK
 from support import tiny
+from support.backends import raising, watched
 
 pytestmark = pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
 
@@ -36,14 +36,8 @@ def small(bundle):
         yield model
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    """Each step's {cache: rows}."""
-    seen, run = [], Executor.run
-    monkeypatch.setattr(
-        Executor, "run", lambda self, steps: seen.append({s.cache: len(s.tokens) for s in steps}) or run(self, steps)
-    )
-    return seen
+def sequences(steps):
+    return [step.sequence for step in steps]
 
 
 @pytest.mark.parametrize("family", ["linear", "gemma3"])
@@ -114,27 +108,32 @@ def test_a_slow_async_reader_pauses_its_answer_and_loses_nothing(small):
     assert taken(asyncio.run(main())) == alone(small, PROMPTS[0], 300)
 
 
-def test_long_prompts_take_one_bounded_chunk_between_decode_steps(model, steps):
+def test_long_prompts_take_one_bounded_chunk_between_decode_steps(model):
+    model, backend = watched(model)
+    steps = backend.steps
     writer = model.session().stream(PROMPTS[0], None, **SAMPLED)
     next(writer)
     del steps[:]
     readers = [model.session().stream(tiny.tokens(900, seed), 1) for seed in range(3)]
     assert len(list(itertools.islice(writer, 30))) == 30
-    rows = [max(step.values()) for step in steps]
+    rows = [len(batch[0].tokens) for batch in steps]
     assert set(rows[::2]) | set(rows[1::2]) == {1, SHARED_CHUNK}
     assert all(a != b for a, b in itertools.pairwise(rows))
-    assert len({cache for step in steps[:6] for cache in step}) == 1 + len(readers)  # the prompts take turns
+    assert len({step.sequence for batch in steps[:6] for step in batch}) == 1 + len(readers)  # the prompts take turns
 
 
-def test_a_higher_priority_gets_more_steps_and_a_lower_one_still_some(small, steps):
+def test_a_higher_priority_gets_more_steps_and_a_lower_one_still_some(small):
+    small, backend = watched(small)
     low, high = small.session(), small.session()
     streams = [low.stream(PROMPTS[0], None, **SAMPLED), high.stream(PROMPTS[0], None, priority=1, **SAMPLED)]
     list(itertools.islice(streams[1], 60))
-    slow, fast = (sum(session._cache in step for step in steps) for session in (low, high))
+    slow, fast = (sum(session._sequence in sequences(steps) for steps in backend.steps) for session in (low, high))
     assert 2 * slow < fast < 6 * slow
 
 
-def test_closing_takes_effect_before_the_next_step(small, steps):
+def test_closing_takes_effect_before_the_next_step(small):
+    small, backend = watched(small)
+    steps = backend.steps
     sessions = small.session(), small.session()
     first, second = (session.stream(PROMPTS[0], None, **SAMPLED) for session in sessions)
     next(first)
@@ -143,7 +142,7 @@ def test_closing_takes_effect_before_the_next_step(small, steps):
     first.close()
     del steps[:]
     list(itertools.islice(second, 3))
-    assert [list(step) for step in steps] == [[sessions[1]._cache]] * 3
+    assert list(map(sequences, steps)) == [[sessions[1]._sequence]] * 3
     # It had run ahead of its reader, and keeps only what was taken.
     assert (
         sessions[0].generate(max_tokens=5).tokens == small.generate(PROMPTS[0] + alone(small, PROMPTS[0], 1), 5).tokens
@@ -183,25 +182,53 @@ def test_work_waits_for_memory_in_a_bounded_queue(bundle):
     assert [taken(stream) for stream in streams[::-1]] == [alone(model, prompt, 90) for prompt in PROMPTS[5:0:-1]]
 
 
-def test_a_failure_reaches_only_the_requests_in_its_step(small, monkeypatch):
-    expected, run = [alone(small, prompt, 12) for prompt in PROMPTS[3:6]], litert.Call.__call__
+def test_a_failure_reaches_only_the_requests_in_its_step(small):
+    small, backend = watched(small)
+    expected = [alone(small, prompt, 12) for prompt in PROMPTS[3:6]]
+    counts = set()
     for nth in itertools.count(1):
-        calls, failures = itertools.count(1), 0
-
-        def flaky(call, calls=calls, nth=nth):
-            if next(calls) == nth:
-                raise everlite.Error("injected")
-            run(call)
-
-        monkeypatch.setattr(litert.Call, "__call__", flaky)
-        for stream, tokens in zip(
-            [small.session().stream(p, 12, **SAMPLED) for p in PROMPTS[3:6]], expected, strict=True
-        ):
+        reached = backend.fail_at(nth, raising(everlite.Error))
+        failures = 0
+        streams = [small.session().stream(prompt, 12, **SAMPLED) for prompt in PROMPTS[3:6]]
+        for stream, tokens in zip(streams, expected, strict=True):
             try:
                 assert taken(stream) == tokens
             except everlite.Error:
                 failures += 1
         assert small.status().running == 0
-        if not failures:
+        assert bool(failures) == bool(reached)
+        counts.add(failures)
+        if not reached:
             break
-    assert nth > 30
+    assert nth > 20 and {1, 2} <= counts
+
+
+def test_a_cancelled_task_does_not_stop_the_answer_that_replaced_it(small):
+    """The cancelled call's thread is held in the template until the next answer has begun."""
+    entered, release, left = threading.Event(), threading.Event(), threading.Event()
+
+    class Slow(dict):
+        def __getitem__(self, key):
+            entered.set()
+            release.wait()
+            return super().__getitem__(key)
+
+    async def main():
+        session = small.session()
+        pool = ThreadPoolExecutor(2)
+        asyncio.get_running_loop().set_default_executor(pool)
+        old = asyncio.create_task(session.agenerate([Slow(role="user", content="old")], 50))
+        await asyncio.to_thread(entered.wait)
+        old.cancel()
+        await asyncio.wait([old])
+        chunks = []
+        async for chunk in session.astream(tiny.user("new"), 100, **SAMPLED):
+            chunks.append(chunk)
+            if not left.is_set():
+                release.set()
+                pool.shutdown()
+                left.set()
+        return session, chunks
+
+    session, chunks = asyncio.run(main())
+    assert len(chunks) == 100 and session.messages[0]["content"] == "new"

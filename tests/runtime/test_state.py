@@ -52,7 +52,8 @@ def test_any_history_equals_a_cold_run(make, tmp_path_factory, family, moves):
                 session, parent = session.fork(), session
                 parent.feed(IDS[:count])
             elif move == "mark":  # as a chat does at the start of an answer
-                session._cache.set_bookmark(len(tokens))
+                session.feed([])
+                session._sequence.set_bookmark(len(tokens))
                 model.session().feed([1])  # and another session pushes this one out of memory
             else:
                 session.save(file)
@@ -61,15 +62,21 @@ def test_any_history_equals_a_cold_run(make, tmp_path_factory, family, moves):
         np.testing.assert_allclose(session.logits(IDS[:9]), model.session().logits(tokens + IDS[:9])[-9:], atol=5e-4)
 
 
-def test_a_rewind_is_free_until_it_crosses_an_eviction(small):
-    def rows_for(count):
-        (session := small.session()).feed(IDS[:100])  # evicts at 96
+def test_a_short_rewind_is_free_across_evictions_and_a_long_one_is_counted(small):
+    ids = tiny.tokens(1000)
+
+    def after_rewinding(count):
+        session = small.session()
+        session.feed(ids)
         before = small.status().rows
         session.rewind(count)
-        session.feed([1])
-        return small.status().rows - before
+        result = session.generate([1], 1, logprobs=0)
+        rows = small.status().rows - before
+        fresh = small.session().generate([*ids[:-count], 1], 1, logprobs=0)
+        assert result.logprobs[0].logprob == pytest.approx(fresh.logprobs[0].logprob, abs=1e-3)
+        return rows, result.stats.replayed_tokens
 
-    assert [rows_for(4), rows_for(5)] == [1, 96]
+    assert [after_rewinding(count) for count in (5, 64, 200)] == [(1, 0), (1, 0), (801, 799)]
     for count in (1, -1):
         with pytest.raises(everlite.Error, match=r"cannot rewind 1 tokens|n must be"):
             small.session().rewind(count)
@@ -199,3 +206,36 @@ def test_a_seed_repeats_exactly_in_int8_when_its_prompt_is_reused(make):
     )
     assert (first.stats.cached_tokens, again.stats.cached_tokens) == (0, 199)
     assert first.logprobs == again.logprobs
+
+
+def test_a_chat_rewound_to_nothing_evicts_as_plain_tokens_do(small):
+    session = small.session()
+    session.generate([{"role": "system", "content": "Be brief, please."}, *tiny.user("hi")], 4)
+    session.rewind(len(session.tokens))
+    np.testing.assert_array_equal(session.logits(IDS), small.session().logits(IDS))
+
+
+def test_a_refused_call_changes_nothing(small):
+    session = small.session()
+    stream = session.stream(IDS[:9], 5, ignore_stop_tokens=True)
+    for call in [
+        lambda: session.save(None),
+        lambda: session.save("a\0b"),
+        lambda: small.restore(5),
+        lambda: session.feed("text"),
+        lambda: session.generate(None),
+        lambda: session.generate("a", answer_prefix=5),
+        lambda: session.rewind("1"),
+        lambda: session.observe(5),
+    ]:
+        with pytest.raises(everlite.Error):
+            call()
+    assert len(list(stream)) == 5
+
+
+def test_an_observer_hears_each_token_once(small):
+    session = small.session()
+    positions = []
+    session.observe(lambda position, _, hidden: positions.extend(range(position, position + len(hidden))))
+    result = session.generate([1, 2, 3] * 40, 30, draft="ngram", logit_bias={1: 30.0})
+    assert result.stats.accepted and positions == list(range(149))

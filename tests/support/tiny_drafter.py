@@ -5,6 +5,7 @@ import json
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from everlite._backends.backend import Step
 from support import tiny
 
 TARGET = {"num_hidden_layers": 4}
@@ -68,18 +69,19 @@ def write_checkpoint(folder, gate=0, norms=False, fused=False, reduced=False, ed
 def watched(model):
     """A session, and a list that gets the captures of each token that it reads."""
     session, captures = model.session(), []
-    session._cache.on_commit = lambda rows, _: captures.extend(rows.copy())
+    session.observe(lambda _, rows, __: captures.extend(rows.copy()))
     return session, captures
 
 
 def block_after(session, anchor):
     """The exported drafter's outputs, and its likeliest proposal. The session must have read all its tokens."""
-    model, cache = session._model, session._cache
-    cache.tokens.append(anchor)
-    step = cache.plan(1, 0)
-    guesses = model._drafts["dflash"].sources[0].guess([step], [15])[0]
-    outputs = {name: values.copy() for name, values in model._scheduler.executor.draft([step])[0].items()}
-    cache.tokens.pop()
+    engine = session._engine
+    sequence = session._sequence.fork(len(session.tokens))
+    sequence.evict(rows=1)
+    engine.backend.make_room(sequence)
+    step = Step(sequence, [anchor], 1)
+    guesses = engine.draft_choice("dflash").sources[0].guess([step], [15])[0]
+    outputs = {name: values.copy() for name, values in engine.backend.draft([step])[0].items()}
     path = ()
     while children := [other for other in guesses if other[:-1] == path]:
         path = max(children, key=guesses.get)

@@ -1,5 +1,6 @@
 """The model's own greedy answers, with what a drafter sees of them and what it should learn. They are kept on disk."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,21 +29,25 @@ def _encoded(model: everlite.Model, prompt: str) -> list[int]:
     return ids[-min(_LONGEST_PROMPT, model.context // 2) :]
 
 
+def _note(rows: list[tuple[Array, Array]], position: int, captures: Array, hidden: Array) -> None:
+    rows[position:] = zip(captures.copy(), hidden.copy(), strict=True)
+
+
 def write_wave(model: everlite.Model, prompts: Sequence[str], to_head: Callable[[Array], Array], folder: Path) -> None:
     """`to_head` turns the last layer's output into the head's input. The folder appears whole or not at all."""
     sessions, encoded = [model.session() for _ in prompts], [_encoded(model, prompt) for prompt in prompts]
-    seen: list[list[Array]] = [[] for _ in prompts]
+    seen: list[list[tuple[Array, Array]]] = [[] for _ in prompts]
     for session, ids, rows in zip(sessions, encoded, seen, strict=True):
-        session._cache.on_commit = lambda *parts, rows=rows: rows.append(np.concatenate(parts, axis=1))
+        session.observe(functools.partial(_note, rows))
         session.feed(ids[:-1])
     limit = min(_LONGEST_ANSWER, model.context // 2)
     streams = [s.stream(ids[-1:], limit, temperature=0, draft="off") for s, ids in zip(sessions, encoded, strict=True)]
     while streams:  # in turns, so that they share their steps
         streams = [stream for stream in streams if next(stream, None)]
     tokens = [session.tokens for session in sessions]
-    features = np.concatenate([np.concatenate(rows)[: len(ids) - 1] for rows, ids in zip(seen, tokens, strict=True)])
-    width = model._manifest.width
-    features[:, -width:] = to_head(features[:, -width:])
+    read = [row for rows, ids in zip(seen, tokens, strict=True) for row in rows[: len(ids) - 1]]
+    captures, hidden = map(np.array, zip(*read, strict=True))
+    features = np.concatenate([captures, to_head(hidden)], axis=1)
     with files.staging(folder.parent) as scratch:
         (new := scratch / "wave").mkdir()
         np.save(new / "features.npy", features.astype(ml_dtypes.bfloat16).view(np.uint16))

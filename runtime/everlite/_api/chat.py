@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from everlite._engine.eviction import Rule, Turns
+from everlite._api.history import History
+from everlite._state.eviction import Rule, Turns
 from everlite.common.arrays import common_prefix
 from everlite.common.errors import Error, warn
 from everlite.text.template import Message
@@ -14,20 +15,44 @@ from everlite.text.tokenizer import Tokenizer
 _SYSTEM_ROLES = ("system", "developer")
 
 
-def continued(history: Sequence[Message], messages: Sequence[Message]) -> list[Message]:
-    """Messages from the user or a tool alone are the next turn. Any other list is the whole conversation."""
+def continued(
+    tokenizer: Tokenizer, history: History, messages: Sequence[Message], variables: Mapping[str, Any]
+) -> list[Message]:
+    """Messages from the user or a tool alone are the next turn. Any other list is the whole conversation.
+
+    The template renders all of it afresh, so text that was fed since the last turn goes into the next one.
+    """
     whole = any(message["role"] in ("assistant", *_SYSTEM_ROLES) for message in messages)
-    return [*messages] if whole else [*history, *messages]
+    earlier = [] if whole else history.messages
+    conversation = [*earlier, *messages]
+    fed = history.fed
+    text = tokenizer.decode(fed)
+    if not text.strip():
+        return conversation
+    rendered = tokenizer.encode_chat(conversation, variables)
+    if common_prefix(rendered, history.tokens[: history.length]) == history.length:  # it was fed to be read early
+        return conversation
+    has_markup = tokenizer.decode(fed[1:], skip_special_tokens=False) != tokenizer.decode(fed[1:])  # BOS is none
+    if not whole and not has_markup:
+        first, *others = messages
+        return [*earlier, {**first, "content": f"{text}\n\n{first['content'] or ''}"}, *others]
+    if text.strip() not in tokenizer.decode(rendered):
+        warn(
+            f"the {len(fed)} tokens that were fed to this session are in none of these messages, so they are"
+            " forgotten; put their text in a message"
+        )
+    return conversation
 
 
 def system_length(tokenizer: Tokenizer, turns: Turns, messages: Sequence[Message], variables: Mapping[str, Any]) -> int:
     """Tokens before the user's first turn. They include a system prompt that the template supplies itself."""
     count = next((i for i, message in enumerate(messages) if message["role"] not in _SYSTEM_ROLES), len(messages))
     with suppress(Error):
-        a, b = (tokenizer.encode_chat([*messages[:count], {"role": "user", "content": c}], variables) for c in "a1")
-        shared = common_prefix(a, b)
+        one = tokenizer.encode_chat([*messages[:count], {"role": "user", "content": "a"}], variables)
+        other = tokenizer.encode_chat([*messages[:count], {"role": "user", "content": "1"}], variables)
+        shared = common_prefix(one, other)
         # Some templates put the system prompt inside the first user turn, and then no turn starts after it.
-        return next((i for i in reversed(range(shared)) if turns.starts_at(a, i)), shared)
+        return next((i for i in reversed(range(shared)) if turns.starts_at(one, i)), shared)
     return 0
 
 

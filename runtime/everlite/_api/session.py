@@ -1,116 +1,89 @@
 """One conversation."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Unpack
+import dataclasses
+from array import array
+from collections import abc
+from collections.abc import AsyncIterator, Callable
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from everlite._api import options, results, saved
+from everlite._api import options, saving
+from everlite._api.engine import Engine
+from everlite._api.history import History
 from everlite._api.options import Options
 from everlite._api.requests import Prompt, Request
-from everlite._api.results import Chunk, Result
-from everlite._api.stream import Stream, in_background
-from everlite._engine.cache import Cache
-from everlite._engine.jobs import AnyJob, Reading
+from everlite._api.stream import Handle, Stream, in_background, in_foreground
+from everlite._state.sequence import Sequence
+from everlite._tasks import results
+from everlite._tasks.generate import Generation
+from everlite._tasks.results import Chunk, Result
+from everlite._tasks.score import Scoring
+from everlite._tasks.text import Observer
 from everlite.common import checks
 from everlite.common.errors import Error
+from everlite.format import saved_session
 from everlite.format.bundle import PathLike
 from everlite.text.template import Message
 
-if TYPE_CHECKING:
-    from everlite._api.model import Model
-
 
 class Session:
-    """Tokens that the model has seen, and their cache. Get one from `Model.session` or `Model.restore`.
+    """Tokens that the model has seen, and their KV cache. Get one from `Model.session` or `Model.restore`.
 
     A session does one thing at a time: any call on it first stops an answer that is still streaming.
     """
 
-    def __init__(self, model: "Model", cache: Cache, messages: Sequence[Message] = ()) -> None:
-        self._model, self._cache, self._scheduler = model, cache, model._scheduler
-        self._job: AnyJob | None = None
-        self._messages = list(messages)
-        self._answer: list[str] | None = None  # the text taken so far of the answer to those messages
-
-    @contextmanager
-    def _settled(self) -> Iterator[Cache]:
-        """Holds the scheduler's turn, with the last job ended and what its owner never took undone."""
-        with self._scheduler.turn.between_steps():
-            if job := self._job:
-                length = job.stop()
-                self._scheduler.review()
-                self._cache.truncate(length)
-                self._job = None
-            yield self._cache
+    def __init__(self, engine: Engine, history: History, sequence: Sequence) -> None:
+        self._engine = engine
+        self._scheduler = engine.scheduler
+        self._history = history
+        self._sequence = sequence
+        self._observer: Observer | None = None
 
     @property
     def tokens(self) -> list[int]:
         """Every token so far, the evicted ones too."""
-        with self._scheduler.turn.between_steps():
-            return self._cache.tokens[: self._job.settled_length if self._job else None].tolist()
+
+        def read() -> list[int]:
+            history = self._history.settled()
+            return history.tokens[: history.length].tolist()
+
+        return self._scheduler.inspect(read)
 
     @property
     def messages(self) -> list[Message]:
         """The chat so far, with as much of the last answer as was taken."""
-        answer = [] if self._answer is None else [{"role": "assistant", "content": "".join(self._answer)}]
-        return [*self._messages, *answer]
+        return list(self._history.settled().messages)
 
     @property
     def evictions(self) -> int:
-        return self._cache.progress.evictions
+        return self._sequence.progress.evictions
 
     @property
     def held(self) -> int:
-        """How many tokens the cache holds now; at most the context."""
-        return self._cache.progress.held
+        """How many tokens the KV cache holds now; at most the context."""
+        return self._sequence.progress.held
 
-    def feed(self, ids: Sequence[int]) -> None:
+    def observe(self, callback: Callable[[int, NDArray[np.float32], NDArray[np.float32]], None] | None) -> None:
+        """Has later calls report each run of tokens that they read, as `callback(position, captures, hidden)`.
+
+        The arrays have a row for each token, and are good until it returns. Tokens that are read again are reported
+        again. It runs in the middle of a step, so it must not use the model.
+        """
+        if callback is not None and not callable(callback):
+            raise Error(f"callback must be a function or None, not {callback!r:.40}")
+        if not self._engine.backend.capabilities.hidden_states:
+            raise Error("another exporter's graph gives no hidden states")
+        self._observer = callback
+
+    def feed(self, ids: abc.Sequence[int]) -> None:
         """Reads tokens."""
-        self._read(ids, logits=False)
+        self._score(ids, logits=False)
 
-    def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, ids: abc.Sequence[int]) -> NDArray[np.float32]:
         """Reads tokens, and returns what the model predicts after each: [len(ids), vocabulary]."""
-        return self._read(ids, logits=True)
-
-    def _read(self, ids: Sequence[int], logits: bool) -> NDArray[np.float32]:
-        vocabulary = self._model._manifest.vocabulary
-        ids = checks.token_ids(ids, vocabulary)
-        try:
-            out = np.empty((len(ids) if logits else 0, vocabulary), np.float32)
-        except MemoryError:
-            raise Error(f"the logits of {len(ids)} tokens do not fit in memory; ask for fewer at a time") from None
-        with self._settled() as cache:
-            start = len(cache.tokens)
-            cache.rule.require_room(start + len(ids))
-            self._scheduler.require_room()
-            cache.tokens.extend(ids)
-            self._job = job = Reading(cache, start, out)
-            self._scheduler.submit(job)
-        try:
-            self._scheduler.wait(job)
-        finally:
-            job.cancelled = True
-        if not job.complete:
-            raise job.error or Error("reading was cancelled, because its session was used for something else")
-        return out
-
-    def _start(self, prompt: Prompt, max_tokens: int | None, choices: Options, runs_ahead: bool = False) -> Stream:
-        model, settings = self._model, options.settings(self._model, max_tokens, choices)
-        with self._settled() as cache:
-            history, first = self.messages, not cache.tokens
-        request = Request.of(model, prompt, settings, history, first)
-        answer = [settings.answer_prefix]
-        with self._settled() as cache:
-            self._scheduler.require_room()
-            self._job = job = request.start(model, cache, whole=bool(request.messages))
-            job.runs_ahead = runs_ahead
-            self._scheduler.submit(job)
-            if request.messages:
-                self._messages, self._answer = request.messages, answer
-        return Stream(self._scheduler, job, (lambda chunk: answer.append(chunk.text)) if request.messages else None)
+        return self._score(ids, logits=True)
 
     def stream(self, prompt: Prompt = (), max_tokens: int | None = 256, **choices: Unpack[Options]) -> Stream:
         """Answers a prompt, a chunk at a time. With `max_tokens=None` only a stop ends the answer.
@@ -118,18 +91,19 @@ class Session:
         Text or token ids are appended to the session. Chat messages are the whole conversation, or, if they hold no
         system or assistant message, its next turn. Either way only new tokens are read.
         """
-        return self._start(prompt, max_tokens, choices)
+        return in_foreground(self._scheduler, lambda handle: self._start(handle, prompt, max_tokens, choices))
 
     def generate(self, prompt: Prompt = (), max_tokens: int | None = 256, **choices: Unpack[Options]) -> Result:
         """`stream`, joined."""
-        with self._start(prompt, max_tokens, choices, runs_ahead=True) as stream:
-            return results.join(stream)
+        with Handle() as handle:
+            self._start(handle, prompt, max_tokens, choices, runs_ahead=True)
+            return results.join(Stream(self._scheduler, handle.tasks[0]))
 
     def astream(
         self, prompt: Prompt = (), max_tokens: int | None = 256, **choices: Unpack[Options]
     ) -> AsyncIterator[Chunk]:
         """`stream` for asyncio. It never blocks the event loop."""
-        return in_background(lambda: self._start(prompt, max_tokens, choices))
+        return in_background(self._scheduler, lambda handle: self._start(handle, prompt, max_tokens, choices))
 
     async def agenerate(self, prompt: Prompt = (), max_tokens: int | None = 256, **choices: Unpack[Options]) -> Result:
         """`generate` for asyncio."""
@@ -137,24 +111,104 @@ class Session:
 
     def fork(self) -> "Session":
         """An independent copy."""
-        with self._settled() as cache:
-            return self._model._adopt(cache.fork(len(cache.tokens)), self.messages)
+
+        def copy() -> Session:
+            history = self._settle()
+            sequence = self._sequence.fork(history.length)
+            self._engine.count(sequence)
+            return Session(self._engine, dataclasses.replace(history, tokens=sequence.tokens), sequence)
+
+        return self._scheduler.between_steps(copy)
 
     def rewind(self, n: int) -> None:
         """Removes the last `n` tokens. What follows equals a run that never saw them.
 
-        Going back over an eviction is quick as far as the start of a chat's last answer. Any further, the session's
-        tokens are read again when it is next used. A chat forgets its messages, so resend them whole.
+        Going back 64 tokens, or to the start of a chat's last answer, is quick even across evictions. Any further,
+        the session's tokens may be read again when it is next used. A chat forgets its messages, so resend them whole.
         """
-        with self._settled() as cache:
-            if checks.integer("n", n, 0) > len(cache.tokens):
-                raise Error(f"cannot rewind {n} tokens; the session has {len(cache.tokens)}")
-            if n:
-                cache.truncate(len(cache.tokens) - n)
-                self._messages, self._answer = [], None
+        n = checks.integer("n", n, 0)
+
+        def cut() -> None:
+            history = self._settle()
+            if n > history.length:
+                raise Error(f"cannot rewind {n} tokens; the session has {history.length}")
+            if not n:
+                return
+            length = history.length - n
+            rule = history.rule if length else self._engine.rule
+            self._history = History(history.tokens, length, rule, chat_length=min(history.chat_length, length))
+            self._settle()
+
+        self._scheduler.between_steps(cut)
 
     def save(self, file: PathLike) -> None:
         """Writes the session, whole or not at all. `Model.restore` reads it."""
-        with self._settled() as cache:
-            state = saved.capture(self._model, cache, self.messages)
-        saved.write(state, file)
+        path = checks.path("file", file)
+        contents = self._scheduler.between_steps(lambda: saving.capture(self._engine, self._settle(), self._sequence))
+        saved_session.write(path, *contents)
+
+    def _settle(self) -> History:
+        """Call it between steps. Ends the last task, and undoes whatever the history does not have."""
+        if self._history.task:
+            self._history.task.stop()
+        history = self._history.settled()
+        self._history = history
+        self._sequence.follow(history.tokens, history.length, history.rule)
+        return history
+
+    def _score(self, ids: abc.Sequence[int], logits: bool) -> NDArray[np.float32]:
+        vocabulary = self._engine.manifest.vocabulary
+        new = array("i", checks.token_ids(ids, vocabulary))
+        try:
+            out = np.empty((len(new) if logits else 0, vocabulary), np.float32)
+        except MemoryError:
+            raise Error(f"the logits of {len(new)} tokens do not fit in memory; ask for fewer at a time") from None
+        tasks: list[Scoring] = []
+
+        def submit() -> None:
+            history = self._settle()
+            history.rule.require_room(history.length + len(new))
+            self._scheduler.require_room()
+            history.tokens.extend(new)
+            task = Scoring(self._engine.backend, self._sequence, history.length, out)
+            task.observer = self._observer
+            tasks.append(task)
+            self._history = dataclasses.replace(history, task=task)
+            self._scheduler.submit(task)
+
+        self._scheduler.complete(tasks, submit)
+        if not tasks[0].finished:
+            raise Error("reading was cancelled, because its session was used for something else")
+        return out
+
+    def _start(
+        self, handle: Handle, prompt: Prompt, max_tokens: int | None, choices: Options, runs_ahead: bool = False
+    ) -> None:
+        settings = options.settings(self._engine, max_tokens, choices)
+        request = Request.of(self._engine, prompt, settings, self._history.settled())
+
+        def submit() -> None:
+            if handle.cancelled:  # it must not stop the answer that has taken its place
+                return
+            before = self._settle()
+            self._scheduler.require_room()
+            task, after = self._prompted(request, before)
+            task.runs_ahead = runs_ahead
+            task.observer = self._observer
+            handle.add(task)
+            self._history = after
+            self._scheduler.submit(task)
+
+        self._scheduler.between_steps(submit)
+
+    def _prompted(self, request: Request, history: History) -> tuple[Generation, History]:
+        """Brings the sequence to the end of the prompt. The history changes only when the caller publishes it."""
+        sequence = self._sequence
+        if request.messages:
+            task = request.replace_tokens(self._engine, sequence)
+            messages = [*request.messages, {"role": "assistant", "content": request.settings.answer_prefix}]
+            return task, History(sequence.tokens, task.length, sequence.rule, messages, task.length, task, task.answer)
+        # With nothing in between, an empty prompt goes on with a chat's last answer.
+        resumes = bool(history.messages) and not request.ids and history.chat_length == history.length
+        task = request.append_tokens(self._engine, sequence, keeps_text=resumes)
+        return task, dataclasses.replace(history, task=task, answer=task.answer if resumes else None)

@@ -4,9 +4,34 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from typing import Self
 
-from everlite._api.generation import Generation
-from everlite._api.results import Chunk
-from everlite._engine.old_scheduler import Scheduler
+from everlite._engine.scheduler import Scheduler
+from everlite._tasks.generate import Generation
+from everlite._tasks.results import Chunk
+from everlite._tasks.text import TextTask
+
+
+class Handle:
+    """Exists before the tasks that it stands for, so whoever gives up can cancel them wherever starting has got to."""
+
+    def __init__(self) -> None:
+        self.tasks: list[Generation] = []
+        self.cancelled = False
+
+    def add(self, task: Generation) -> None:
+        self.tasks.append(task)
+        if self.cancelled:
+            task.cancelled = True
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for task in self.tasks:
+            task.cancelled = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
 
 
 class Stream(Iterator[Chunk], AsyncIterator[Chunk]):
@@ -15,43 +40,48 @@ class Stream(Iterator[Chunk], AsyncIterator[Chunk]):
     Closing it, from any thread, or dropping it stops the answer within a step. The session keeps what was taken.
     """
 
-    def __init__(self, scheduler: Scheduler, job: Generation, on_chunk: Callable[[Chunk], None] | None = None) -> None:
-        self._scheduler, self._job, self._on_chunk = scheduler, job, on_chunk
-        self.prompt_tokens, self.cached_tokens = job.prompt_tokens, job.cached_tokens  # as in the stats
+    _task: Generation | None = None  # an interrupt may leave `__del__` a stream that was never set up
 
-    def _take(self) -> Chunk | None:
-        chunk = self._job.take()
-        if chunk and self._on_chunk:
-            self._on_chunk(chunk)
-        return chunk
+    def __init__(self, scheduler: Scheduler[TextTask], task: Generation) -> None:
+        self._task = task
+        self._scheduler = scheduler
+        self.prompt_tokens = task.prompt_tokens  # as in the stats
+        self.cached_tokens = task.cached_tokens
 
     def __next__(self) -> Chunk:
-        if not self._job.cancelled:
-            self._scheduler.wait(self._job)
-        if chunk := self._take():
-            return chunk
-        raise StopIteration
+        task = self._task
+        assert task
+        self._scheduler.wait_until(lambda: _is_ready(task))
+        chunk = _take(task)
+        if not chunk:
+            raise StopIteration
+        return chunk
 
     async def __anext__(self) -> Chunk:
         import asyncio  # slow to import, and loaded already if we are here
 
-        job, loop, changed = self._job, asyncio.get_running_loop(), asyncio.Event()
+        task = self._task
+        assert task
+        loop = asyncio.get_running_loop()
+        changed = asyncio.Event()
 
         def wake() -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(changed.set)
 
-        job.wake = wake
-        while not (job.outbox or job.done or job.cancelled):
+        task.wake = wake
+        while not _is_ready(task):
             self._scheduler.drive_in_background()
             await changed.wait()
             changed.clear()
-        if chunk := self._take():
-            return chunk
-        raise StopAsyncIteration
+        chunk = _take(task)
+        if not chunk:
+            raise StopAsyncIteration
+        return chunk
 
     def close(self) -> None:
-        self._job.cancelled = True  # no lock: the garbage collector may call this in the middle of a step
+        if self._task:
+            self._task.cancelled = True  # no lock: the garbage collector may call this in the middle of a step
 
     __del__ = close
 
@@ -62,10 +92,38 @@ class Stream(Iterator[Chunk], AsyncIterator[Chunk]):
         self.close()
 
 
-async def in_background(start: Callable[[], Stream]) -> AsyncIterator[Chunk]:
-    """Starting a stream tokenises the prompt and waits for the end of a step, so a thread does it."""
+def _is_ready(task: Generation) -> bool:
+    return task.answer.backlog > 0 or task.ended
+
+
+def _take(task: Generation) -> Chunk | None:
+    """Once the task is ready: its next chunk, or None at the end. Raises what it failed with."""
+    if task.cancelled:
+        return None
+    chunk = task.answer.take()
+    if not chunk and task.error and not task.finished:
+        raise task.error
+    return chunk
+
+
+Start = Callable[[Handle], None]  # submits one task
+
+
+def in_foreground(scheduler: Scheduler[TextTask], start: Start) -> Stream:
+    handle = Handle()
+    try:
+        start(handle)
+        return Stream(scheduler, handle.tasks[0])
+    except BaseException:
+        handle.cancel()
+        raise
+
+
+async def in_background(scheduler: Scheduler[TextTask], start: Start) -> AsyncIterator[Chunk]:
+    """Starting tokenises the prompt and waits for the end of a step, so a thread does it."""
     import asyncio
 
-    with await asyncio.to_thread(start) as stream:
-        async for chunk in stream:
+    with Handle() as handle:
+        await asyncio.to_thread(start, handle)
+        async for chunk in Stream(scheduler, handle.tasks[0]):
             yield chunk

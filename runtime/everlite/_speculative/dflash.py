@@ -1,27 +1,19 @@
 """Drafts with DFlash: one pass over a block of masks gives logits for each of the next few tokens."""
 
 import heapq
-from collections.abc import Sequence
 
 import numpy as np
 
-from everlite._engine.cache import Step
-from everlite._engine.executor import Executor
+from everlite._backends.backend import Backend, Step
 from everlite._speculative.guesses import Guesses, likeliest
 from everlite.common.arrays import Array
-from everlite.common.pinned import PinnedFile
 from everlite.format.bundle import Bundle
-from everlite.format.layout import Drafter
 from everlite.format.manifest import DRAFT_TOKENS, PREDECESSORS, SUCCESSORS, Manifest
 from everlite.format.tables import Table
 
-_BRANCHES, _MOST_NODES, _FAINTEST = 3, 15, 0.04
-
-
-def _table(executor: Executor, file: PinnedFile, shape: tuple[int, ...], kind: str) -> Table:
-    table = Table(file, shape, kind)
-    executor.model.on_close(table.close)
-    return table
+_BRANCHES = 3  # candidates at each depth
+_MOST_NODES = 15
+_FAINTEST = 0.04  # a side branch with less chance than this is left out
 
 
 def _tree(ids: list[list[int]], chances: list[list[float]]) -> Guesses:
@@ -42,19 +34,27 @@ def _tree(ids: list[list[int]], chances: list[list[float]]) -> Guesses:
 class DFlash:
     free = False
 
-    def __init__(self, executor: Executor, drafter: Drafter, bundle: Bundle[Manifest]) -> None:
-        self._executor, self._top_k = executor, drafter.selector_top_k
-        vocabulary, rank = executor.manifest.vocabulary, drafter.selector_rank
+    def __init__(self, backend: Backend, bundle: Bundle[Manifest]) -> None:
+        drafter = bundle.manifest.drafter
+        assert drafter
+        vocabulary = bundle.manifest.vocabulary
+        self._backend = backend
+        self._top_k = drafter.selector_top_k
         self._ids = np.arange(vocabulary)
         if drafter.vocabulary < vocabulary:
             self._ids = Table(bundle.open(DRAFT_TOKENS), (drafter.vocabulary,), "i")[:].clip(0, vocabulary - 1)
-        self._codebooks = [
-            _table(executor, bundle.open(name), (vocabulary, rank), "f") for name in (PREDECESSORS, SUCCESSORS) if rank
-        ]
+        self._codebooks = []
+        if drafter.selector_rank:
+            shape = vocabulary, drafter.selector_rank
+            self._codebooks = [Table(bundle.open(name), shape, "f") for name in (PREDECESSORS, SUCCESSORS)]
 
-    def guess(self, steps: Sequence[Step], depths: Sequence[int]) -> list[Guesses]:
+    def close(self) -> None:
+        for table in self._codebooks:
+            table.close()
+
+    def guess(self, steps: list[Step], depths: list[int]) -> list[Guesses]:
         results: list[Guesses] = []
-        for step, depth, outputs in zip(steps, depths, self._executor.draft(steps), strict=True):
+        for step, depth, outputs in zip(steps, depths, self._backend.draft(steps), strict=True):
             logits = outputs["logits"][1 : depth + 1]  # a row predicts its own position, and row 0 is known
             if not depth or not np.isfinite(logits.sum()):
                 results.append({})
@@ -67,7 +67,8 @@ class DFlash:
 
     def _selected(self, previous: int, logits: Array, queries: Array) -> Guesses:
         """DFlash 2 scores each row's best candidates again, knowing the token chosen before them."""
-        (predecessors, successors), guesses = self._codebooks, Guesses()
+        predecessors, successors = self._codebooks
+        guesses: Guesses = {}
         path: tuple[int, ...] = ()
         for row, candidates, query in zip(logits, likeliest(logits, self._top_k)[0], queries, strict=False):
             ids = self._ids[candidates]

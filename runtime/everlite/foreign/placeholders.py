@@ -57,22 +57,3 @@ def resized(graph: StaticGraph, sizes: dict[int, int]) -> StaticGraph:
         keys=[port(each) for each in graph.keys],
         values=[port(each) for each in graph.values],
     )
-
-
-def compile_resized(bundle: Bundle[Manifest], threads: int, sizes: dict[int, int]) -> litert.CompiledModel | None:
-    """`bundle` describes the resized graph. None if that does not run: its length was a prime by chance."""
-    graph = bundle.manifest.static
-    assert graph
-
-    def run_one_step(model: litert.CompiledModel) -> None:
-        decode = graph.signatures["decode"]
-        ports = [*decode.inputs.values(), *decode.outputs, *graph.keys, *graph.values]
-        tensors = [litert.Tensors.zeros([port.name], port.shape, port.dtype) for port in ports]
-        model.bind("decode", tensors)()
-
-    try:
-        return weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads, run_one_step, sizes)
-    except FileChangedError:
-        raise
-    except Error:
-        return None

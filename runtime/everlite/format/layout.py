@@ -104,21 +104,6 @@ class CacheLayout:
 
 
 @dataclass(frozen=True)
-class BankLayout:
-    """The layers of one cache that have the same window."""
-
-    cache: CacheLayout
-    prefix: str  # of its tensors' names
-    index: int
-    window: int | None
-    layers: list[int]
-
-    @property
-    def slot_bytes(self) -> int:
-        return len(self.layers) * self.cache.slot_bytes
-
-
-@dataclass(frozen=True)
 class Drafter:
     """A DFlash drafter. Every step of the model also returns the new rows of the drafter's cache."""
 

@@ -10,7 +10,7 @@ from typing import Literal
 from everlite.common import files, records
 from everlite.common.errors import Error, NewerFormatError
 from everlite.common.records import require
-from everlite.format.layout import DRAFTER, BankLayout, CacheLayout, Drafter, Signature
+from everlite.format.layout import DRAFTER, CacheLayout, Drafter, Signature
 from everlite.format.states import KVSpec, RecurrentSpec, kv_states
 from everlite.format.static import StaticGraph
 
@@ -130,7 +130,7 @@ class Manifest(Contents):
         require(all(0 <= token < self.vocabulary for token in suppressed), "a suppressed token is out of range")
         require(len(self.captures or []) <= len(self.cache.layers), "there are more captures than layers")
         if self.static:
-            require([bank.window for bank in self.banks] == [None], "a static graph has neither windows nor a drafter")
+            require([spec.window for spec in self.states] == [None], "a static graph has neither windows nor a drafter")
             require(self.static.logits.size == self.vocabulary, "the vocabulary is not that of the graph's logits")
         if self.drafter:
             self._check_drafter(self.drafter)
@@ -156,14 +156,6 @@ class Manifest(Contents):
     @property
     def states(self) -> list[KVSpec]:
         return [state for prefix, cache in self.caches.items() for state in kv_states(cache, prefix)]
-
-    @property
-    def banks(self) -> list[BankLayout]:
-        return [
-            BankLayout(cache, prefix, index, window, layers)
-            for prefix, cache in self.caches.items()
-            for index, (window, layers) in enumerate(cache.banks.items())
-        ]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a model carries from one step to the next. A manifest declares its states, and a backend stores them."""
 
 import dataclasses
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Literal
@@ -76,6 +77,19 @@ class Progress:
     @property
     def held(self) -> int:
         return self.length - self.dropped
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether a state could have reached it."""
+        evictions = [*self.earlier, Eviction(self.dropped, self.evicted_at)]
+        rising = all(a.dropped < b.dropped and a.evicted_at <= b.evicted_at for a, b in itertools.pairwise(evictions))
+        in_range = all(0 <= eviction.dropped <= eviction.evicted_at <= self.length for eviction in evictions)
+        counted = len(self.earlier) <= self.evictions and self.restorable >= 0
+        return rising and in_range and counted and self.length <= self.written
+
+    def advanced(self, length: int) -> "Progress":
+        written = max(self.written, length)
+        return Progress(length, self.dropped, self.evictions, self.evicted_at, written, self.restorable, self.earlier)
 
     def evicted(self, dropped: int) -> "Progress":
         if dropped == self.dropped:

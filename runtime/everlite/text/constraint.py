@@ -12,7 +12,8 @@ from everlite.common.arrays import Array
 from everlite.common.errors import Error, extra, first_line
 from everlite.text import added_tokens
 
-MAX_SCHEMA_DEPTH, MAX_SCHEMA_BYTES = 32, 1 << 17
+MAX_SCHEMA_DEPTH = 32
+MAX_SCHEMA_BYTES = 1 << 17
 # One fixed layout: given free white space, a small model pads for ever.
 _LAYOUT = {"whitespace_flexible": False, "whitespace_pattern": None, "item_separator": ", ", "key_separator": ": "}
 
@@ -23,28 +24,46 @@ def _with_any_spelling(grammar: str) -> str:
     return f'%llguidance {{"no_forcing": true}}\nstart: %json {json.dumps(schema)}'
 
 
+def _check(matcher: Any) -> None:
+    if matcher.is_error():
+        raise Error(f"the JSON schema cannot be followed: {matcher.get_error().splitlines()[0]:.200}")
+
+
 class Constraint:
     """The state of one answer."""
 
-    def __init__(self, matcher: Any, stop_tokens: Sequence[int]) -> None:
-        self._matcher, self.stop_tokens = matcher, stop_tokens
+    def __init__(self, start: Any, stop_tokens: frozenset[int]) -> None:
+        self.stop_tokens = stop_tokens
+        self._start = start  # a matcher that never advances
+        self._matcher = start.deep_copy()
+        self._consumed: int | None = 0  # tokens; None while that is changing
 
     def copy(self) -> "Constraint":
-        return Constraint(self._matcher.deep_copy(), self.stop_tokens)
+        """At the start of an answer."""
+        return Constraint(self._start, self.stop_tokens)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise Error(f"the JSON schema cannot be followed: {self._matcher.get_error().splitlines()[0]:.200}")
+    def follow(self, tokens: Sequence[int], answer_at: int) -> None:
+        """Comes back to the answer's tokens, if an interrupt has left it somewhere else."""
+        if self._consumed == len(tokens) - answer_at:
+            return
+        self._consumed = None
+        self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(list(tokens[answer_at:]))
+        self._consumed = len(tokens) - answer_at
 
     def masked(self, logits: Array) -> Array:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
-        self._check()
+        _check(self._matcher)
         return np.where(allowed, logits, np.float32(-np.inf))
 
     def advance(self, token: int) -> bool:
         """Returns whether the value is complete, with nothing that could follow."""
+        consumed = self._consumed
+        assert consumed is not None
+        self._consumed = None
         self._matcher.consume_token(token)
-        self._check()
+        self._consumed = consumed + 1
+        _check(self._matcher)
         return bool(self._matcher.is_stopped())
 
 
@@ -86,13 +105,14 @@ class Schemas:
         checks.nesting("the JSON schema", schema, MAX_SCHEMA_DEPTH)
         matcher = extra("llguidance", "serve").LLMatcher
         try:
-            if len(text := json.dumps(schema, allow_nan=False)) > MAX_SCHEMA_BYTES:
+            text = json.dumps(schema, allow_nan=False)
+            if len(text) > MAX_SCHEMA_BYTES:
                 raise Error(f"the JSON schema is over the limit of {MAX_SCHEMA_BYTES >> 10} KB")
             grammar = matcher.grammar_from_json_schema(text, overrides=_LAYOUT)
             if not self._can_force(schema, banned):
                 grammar = _with_any_spelling(grammar)
         except (TypeError, ValueError) as error:
             raise Error(f"the JSON schema is malformed: {first_line(error)}") from None
-        constraint = Constraint(matcher(self._tokenizer, grammar, log_level=0), self._tokenizer.eos_tokens)
-        constraint._check()
-        return constraint
+        start = matcher(self._tokenizer, grammar, log_level=0)
+        _check(start)
+        return Constraint(start, frozenset(self._tokenizer.eos_tokens))

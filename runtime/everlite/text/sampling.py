@@ -45,23 +45,31 @@ class Logprobs:
 def logprobs(logits: Array, token: int, count: int) -> Logprobs:
     values = logits - logits.max()
     values -= np.log(np.exp(values).sum(dtype=np.float64))
-    best = np.argpartition(values, -count)[-count:].tolist() if count else []
-    return Logprobs(token, float(values[token]), {i: float(values[i]) for i in sorted(best, key=lambda i: -values[i])})
+    best = []
+    if count:
+        best = sorted(np.argpartition(values, -count)[-count:].tolist(), key=lambda index: -values[index])
+    return Logprobs(token, float(values[token]), {index: float(values[index]) for index in best})
 
 
 class Sampler:
-    """Its only state is the random stream, from which each token takes exactly two numbers."""
+    """The nth token of an answer takes the nth pair of random numbers, so picking it again gives the same."""
 
     def __init__(self, settings: Sampling) -> None:
-        self._settings = s = settings
-        self._random = np.random.default_rng(s.seed) if s.temperature else None  # its import is slow
-        self._bias = np.array(list(s.logit_bias), np.intp), np.array(list(s.logit_bias.values()), np.float32)
-        self._adjusts = bool(s.logit_bias or s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1)
-        self._suppressed = np.array(s.suppress_tokens, np.intp)
-        self._suppressed_first = np.array([*s.suppress_tokens, *s.begin_suppress_tokens], np.intp)
+        self._settings = settings
+        if settings.temperature:  # the import of `random` is slow
+            self._bits = np.random.PCG64(settings.seed)
+            self._first_state = self._bits.state
+            self._random = np.random.Generator(self._bits)
+        self._biased = np.array(list(settings.logit_bias), np.intp)
+        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
+        penalises = settings.presence_penalty or settings.frequency_penalty or settings.repetition_penalty != 1
+        self._adjusts = bool(settings.logit_bias or penalises)
+        self._suppressed = np.array(settings.suppress_tokens, np.intp)
+        self._suppressed_first = np.array([*settings.suppress_tokens, *settings.begin_suppress_tokens], np.intp)
 
     def pick(self, logits: Array, recent: Sequence[int], generated: int) -> int:
         """`recent` are the tokens that penalties look at; the last `generated` of them are this answer's."""
+        settings = self._settings
         scores = self._adjusted(logits, recent, generated) if self._adjusts else logits
         suppressed = self._suppressed if generated else self._suppressed_first
         if len(suppressed):
@@ -70,25 +78,38 @@ class Sampler:
         best = int(scores.argmax())
         if not np.isfinite(scores[best]):
             raise Error("no token has a finite score; check logit_bias and suppress_tokens, or export the model again")
-        if not self._random:
+        if not settings.temperature:
             return best
-        s, (first, second) = self._settings, self._random.random(2)
-        if not s.top_k:  # a draw from all tokens that passes the filters is a fair one, and spares the sort
+        first, second = self._draws(generated)
+        if not settings.top_k:  # a draw from all tokens that passes the filters is a fair one, and spares the sort
             weights = self._unfiltered(scores, best)
-            own = weights[token := _crossing(weights, first, "right")]
-            if own >= s.min_p and (s.top_p == 1 or (weights * (weights > own)).sum() < s.top_p * weights.sum()):
+            token = _crossing(weights, first, "right")
+            if self._passes(weights, weights[token]):
                 return token
         return _crossing(self._weights(scores, best), second, "right")
 
+    def _draws(self, generated: int) -> Array:
+        self._bits.state = self._first_state
+        self._bits.advance(2 * generated)
+        return self._random.random(2)
+
+    def _passes(self, weights: Array, own: float) -> bool:
+        settings = self._settings
+        if own < settings.min_p:
+            return False
+        return settings.top_p == 1 or (weights * (weights > own)).sum() < settings.top_p * weights.sum()
+
     def _adjusted(self, logits: Array, recent: Sequence[int], generated: int) -> Array:
-        s, scores, seen = self._settings, logits.copy(), np.array(recent, np.intp)
-        scores[self._bias[0]] += self._bias[1]
-        if s.repetition_penalty != 1:
+        settings = self._settings
+        scores = logits.copy()
+        seen = np.array(recent, np.intp)
+        scores[self._biased] += self._biases
+        if settings.repetition_penalty != 1:
             old = scores[seen]
-            scores[seen] = np.where(old < 0, old * s.repetition_penalty, old / s.repetition_penalty)
+            scores[seen] = np.where(old < 0, old * settings.repetition_penalty, old / settings.repetition_penalty)
         answer = seen[max(0, len(seen) - generated) :]
-        scores[answer] -= s.presence_penalty  # once each, however often an index repeats
-        np.subtract.at(scores, answer, np.float32(s.frequency_penalty))
+        scores[answer] -= settings.presence_penalty  # once each, however often an index repeats
+        np.subtract.at(scores, answer, np.float32(settings.frequency_penalty))
         return scores
 
     def _unfiltered(self, scores: Array, best: int) -> Array:
@@ -100,8 +121,10 @@ class Sampler:
 
     def _weights(self, scores: Array, best: int) -> Array:
         """Zero for the tokens that are filtered out. Each filter is a threshold, so no ids are ever sorted."""
-        s, weights = self._settings, self._unfiltered(scores, best)
-        floor, pool = np.finfo(np.float32).tiny, weights
+        s = self._settings
+        weights = self._unfiltered(scores, best)
+        floor = np.finfo(np.float32).tiny
+        pool = weights
         if 0 < s.top_k < len(weights):
             pool = np.partition(weights, -s.top_k)[-s.top_k :]
             floor = max(floor, pool[0])

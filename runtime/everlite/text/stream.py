@@ -15,9 +15,11 @@ class Detokenizer:
 
         `continues` says that the text follows other text, and keeps its leading space.
         """
-        self._decode, self._anchor, self._started = decode, anchor, continues
+        self._decode = decode
+        self._anchor = anchor
+        self._started = continues
         self._skip = len(decode(anchor))
-        self._pending: list[int] = []
+        self._pending: list[int] = []  # replaced, never changed, so a shallow copy is independent
         self._sent = 0  # characters of the pending tokens' text
 
     def _anchored(self) -> str:
@@ -27,17 +29,19 @@ class Detokenizer:
         return self._anchored() if self._started else self._decode(self._pending)
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
+        self._pending = [*self._pending, token]
         text = self._text()
         held = min(len(text) - len(text.rstrip(_INCOMPLETE)), _LONGEST_TAIL)
         new = text[self._sent : len(text) - held]
         self._sent += len(new)
         if not held:
             self._started = self._started or bool(self._anchored())
-            self._pending, self._sent = [], 0
+            self._pending = []
+            self._sent = 0
         elif len(self._pending) > _WINDOW:
             unsent = len(text) - self._sent
-            self._pending, self._started = self._pending[-_WINDOW // 2 :], True
+            self._pending = self._pending[-_WINDOW // 2 :]
+            self._started = True
             self._sent = max(0, len(self._text()) - unsent)
         return new
 
@@ -49,16 +53,21 @@ class StopStrings:
     """Passes text on up to the first stop string, and never any part of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
         self.found = False
 
     def push(self, text: str, last: bool = False) -> str:
         text = self._held + text
         # The one that ends first wins, so the result does not depend on where tokens break.
-        if matches := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.found, self._held = True, ""
+        matches = [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]
+        if matches:
+            self.found = True
+            self._held = ""
             return text[: min(matches)[1]]
-        cut = len(text) if last else min((_earliest_start(text, stop) for stop in self._stops), default=len(text))
+        cut = len(text)
+        if not last:
+            cut = min((_earliest_start(text, stop) for stop in self._stops), default=cut)
         self._held = text[cut:]
         return text[:cut]
 

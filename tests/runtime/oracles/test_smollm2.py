@@ -5,6 +5,7 @@ import json
 import pytest
 
 import everlite
+from support.backends import starting_at
 from support.commands import everlite as command
 from support.oracles import SMOLLM2
 from support.reference import kl
@@ -26,9 +27,8 @@ def test_smollm2_perplexity_from_position_four_billion(smollm2, data):
     from everlite_cli import scoring
 
     bundle, novel = smollm2(weights="float32"), data / "text/time-machine.txt"
-    model, scores = everlite.load(bundle, 512, 4, 32), scoring.Scores()
-    far = model.session()
-    far._cache.origin, model.session = 4_000_000_000, lambda: far
+    model = starting_at(everlite.load(bundle, 512, 4, 32), 4_000_000_000)
+    scores = scoring.Scores()
     scoring.score(scores, [model], model.tokenizer.encode(novel.read_text())[:12288], 0, lambda _: None)
     assert scores.summary()["perplexity"] == pytest.approx(26.65, abs=0.005)
 

@@ -22,6 +22,7 @@ class Stats:
     evictions: int
     drafted: int = 0
     accepted: int = 0
+    replayed_tokens: int = 0  # older tokens that had to be read again, as after a long rewind
 
 
 @dataclass(frozen=True)

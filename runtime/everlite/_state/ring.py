@@ -8,15 +8,16 @@ import numpy as np
 from everlite.common.arrays import Array
 from everlite.format.layout import MASK_VALUE
 
-_BUCKET, _FEWEST_SLOTS = 64, 16
-_SPARE_SLOTS = 32  # beyond a sliding window, so that a short rewind needs no replay
+SPARE_SLOTS = 32  # beyond a sliding window, so that this many rows can be written without touching it
+_BUCKET_SLOTS = 64
+_FEWEST_SLOTS = 16
 
 
 @dataclass(frozen=True)
 class Ring:
-    """The first `keep` tokens own the first slots, and the rest take turns in a ring of `size` slots after them.
+    """The `keep` attention sinks own the first slots, and the rest take turns in a ring of `size` slots after them.
 
-    A session never holds more than `keep + size` tokens that a layer can see, so a new token always finds its slot
+    A sequence never holds more than `keep + size` tokens that a layer can see, so a new token always finds its slot
     free. Until the ring wraps, token p is in slot p, and the buffers need only reach that far.
     """
 
@@ -26,14 +27,18 @@ class Ring:
 
     @classmethod
     def fitting(cls, context: int, keep: int, window: int | None) -> "Ring":
-        return cls(keep, min(context - keep, (window or context) + _SPARE_SLOTS), window)
+        return cls(keep, min(context - keep, (window or context) + SPARE_SLOTS), window)
+
+    @property
+    def slots(self) -> int:
+        return self.keep + self.size
 
     def used(self, length: int) -> int:
         return min(length, self.keep + self.size)
 
     def capacity(self, length: int) -> int:
         """Slots to allocate. Each change costs a copy and a change of shape, so it grows a bucket at a time."""
-        return max(_FEWEST_SLOTS, -(-self.used(length) // _BUCKET) * _BUCKET)
+        return max(_FEWEST_SLOTS, -(-self.used(length) // _BUCKET_SLOTS) * _BUCKET_SLOTS)
 
     def runs(self, start: int, stop: int) -> list[tuple[int, int, int]]:
         """Tokens start..stop as (first token, first slot, count). A later run may overwrite an earlier one."""
@@ -47,30 +52,35 @@ class Ring:
 
     def oldest_needed(self, length: int, dropped: int) -> int:
         """The oldest token in the ring that the next row can see."""
-        return max(self.keep + dropped, length + 1 - self.window if self.window else 0)
+        if self.window:
+            return max(self.keep + dropped, length + 1 - self.window)
+        return self.keep + dropped
+
+    def visible(self, length: int, dropped: int) -> list[tuple[int, int, int]]:
+        """What the next rows can see, but for their windows, as runs. Sinks stand just before the oldest survivor."""
+        sinks = dropped, 0, min(self.keep, length)
+        return [sinks, *self.runs(self.oldest_needed(length, dropped), length)]
 
     def fill_mask(self, mask: Array, length: int, dropped: int, positions: Array) -> None:
         """mask: [rows, slots], for rows at `positions` after `length` tokens."""
         mask[...] = MASK_VALUE
-        kept = min(self.keep, length)
-        # Kept tokens count as standing just before the oldest survivor.
-        for first, slot, count in [(dropped, 0, kept), *self.runs(self.oldest_needed(length, dropped), length)]:
+        for first, slot, count in self.visible(length, dropped):
             if self.window and positions.max() - first >= self.window:
                 seen = positions[:, None] - np.arange(first, first + count) < self.window
                 mask[:, slot : slot + count][seen] = 0
             else:
                 mask[:, slot : slot + count] = 0
 
-    def fill_own(self, mask: Array, shape: "Shape") -> None:
+    def fill_own(self, mask: Array, tree: "RowTree") -> None:
         """mask: [rows, rows], between the rows of one step."""
-        sees = shape.sees
+        sees = tree.sees
         if self.window:
-            sees = sees & (np.abs(np.subtract.outer(shape.depths, shape.depths)) < self.window)
+            sees = sees & (np.abs(np.subtract.outer(tree.depths, tree.depths)) < self.window)
         mask[...] = np.where(sees, 0, MASK_VALUE)
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowTree:
     """How the rows of a step follow one another."""
 
     depths: Array  # [rows], positions after the first row's
@@ -78,14 +88,14 @@ class Shape:
 
     @staticmethod
     @functools.lru_cache(16)
-    def chain(rows: int, causal: bool = True) -> "Shape":
-        return Shape(np.arange(rows), np.tri(rows, k=0 if causal else rows, dtype=bool))
+    def chain(rows: int, causal: bool = True) -> "RowTree":
+        return RowTree(np.arange(rows), np.tri(rows, k=0 if causal else rows, dtype=bool))
 
     @staticmethod
     @functools.lru_cache(64)
-    def tree(parents: tuple[int, ...]) -> "Shape":
+    def of(parents: tuple[int, ...]) -> "RowTree":
         """Each row sees itself and its ancestors. `parents` is for the rows after the first."""
         sees = np.eye(len(parents) + 1, dtype=bool)
         for row, parent in enumerate(parents, 1):
             sees[row] |= sees[parent]
-        return Shape(sees.sum(axis=1) - 1, sees)
+        return RowTree(sees.sum(axis=1) - 1, sees)

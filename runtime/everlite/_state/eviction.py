@@ -17,38 +17,51 @@ class Turns:
     is_blank: Callable[[int], bool]
 
     def starts_at(self, tokens: Sequence[int], index: int) -> bool:
-        before = index - 1
-        if before > 0 and tokens[before] not in self.stop_tokens and tokens[before - 1] in self.stop_tokens:
-            before -= self.is_blank(tokens[before])
-        return before >= 0 and tokens[before] in self.stop_tokens and not self.is_blank(tokens[index])
+        if index > 0 and tokens[index - 1] in self.stop_tokens:
+            return not self.is_blank(tokens[index])
+        if index > 1 and tokens[index - 2] in self.stop_tokens:
+            return self.is_blank(tokens[index - 1]) and not self.is_blank(tokens[index])
+        return False
 
 
 @dataclass(frozen=True)
 class Rule:
     context: int
-    keep: int
+    keep: int  # attention sinks
     drop: int
     on_full: str = "evict"
     turns: Turns | None = None  # set for a chat
+    learnt_positions: bool = False  # such a model cannot evict, whatever `on_full` was asked to be
 
     @classmethod
-    def checked(cls, limit: int, context: int | None, keep: int, drop: int | None, on_full: str) -> "Rule":
-        context = min(DEFAULT_CONTEXT, limit) if context is None else checks.integer("context", context, 1)
+    def checked(
+        cls, limit: int, context: int | None, keep: int, drop: int | None, on_full: str, learnt_positions: bool = False
+    ) -> "Rule":
+        if context is None:
+            context = min(DEFAULT_CONTEXT, limit)
+        context = checks.integer("context", context, 1)
         if context > limit:
-            raise Error(f"context {context} is over this model's limit of {limit}; longer streams work by eviction")
+            remedy = "" if learnt_positions else "; longer streams work by eviction"
+            raise Error(f"context {context} is over this model's limit of {limit}{remedy}")
+        if drop is None:
+            drop = max(1, context // 16)
         keep = checks.integer("keep", keep, 0)
-        drop = max(1, context // 16) if drop is None else checks.integer("drop", drop, 1)
+        drop = checks.integer("drop", drop, 1)
         if keep + drop > context:
             raise Error(f"keep + drop ({keep} + {drop}) is over the context of {context}; lower them or raise it")
-        if on_full not in ("evict", "error"):
+        if not isinstance(on_full, str) or on_full not in ("evict", "error"):
             raise Error(f'on_full must be "evict" or "error", not {on_full!r:.40}')
-        return cls(context, keep, drop, on_full)
+        if learnt_positions:
+            on_full = "error"
+        return cls(context, keep, drop, on_full, learnt_positions=learnt_positions)
 
     def require_room(self, length: int) -> None:
-        if length > self.context and self.on_full == "error":
-            raise ContextFullError(
-                f'{length} tokens do not fit the context of {self.context}; raise it, or use on_full="evict"'
-            )
+        if length <= self.context or self.on_full == "evict":
+            return
+        remedy = 'raise it, or use on_full="evict"'
+        if self.learnt_positions:
+            remedy = "this model has learnt positions, so it cannot evict: rewind, or start a new session"
+        raise ContextFullError(f"{length} tokens do not fit the context of {self.context}; {remedy}")
 
     def dropped_to_admit(self, tokens: Sequence[int], length: int, dropped: int) -> int:
         """How many tokens are dropped in all, once there is room for the one after the first `length`."""

@@ -1,0 +1,198 @@
+"""The state of a graph that has a fixed number of slots and writes them itself. Token i of those held is in slot i."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from everlite._native.litert import zeros
+from everlite._state.eviction import Rule
+from everlite._state.state import REWIND_ROWS, State, fill
+from everlite.common.arrays import Array
+from everlite.format.rotary import Angles
+from everlite.format.states import Progress
+from everlite.format.static import StaticGraph
+
+
+class Slots:
+    """The graph's caches."""
+
+    def __init__(self, graph: StaticGraph) -> None:
+        self.stacks = {port.name: zeros(1, port.shape, port.dtype) for port in graph.keys + graph.values}
+        self.axes = {port.name: graph.key_axis for port in graph.keys}
+        self.axes |= {port.name: graph.value_axis for port in graph.values}
+        # Views with the tokens on the first axis, and the channels on the last.
+        self.rows = {name: np.moveaxis(stack[0], self.axes[name], 0) for name, stack in self.stacks.items()}
+
+    def first(self, count: int) -> dict[str, Array]:
+        """Views in the graph's own layout."""
+        return {name: np.moveaxis(rows[:count], 0, self.axes[name]) for name, rows in self.rows.items()}
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """Replaced whole."""
+
+    progress: Progress
+    slots: Slots | None = None
+    filled: int = 0  # slots that are up to date; held tokens beyond them must be read again
+    removed: tuple[dict[str, Array], ...] = ()  # the rows that each of the latest evictions shifted out
+
+
+class StaticState(State):
+    """A step writes only slots beyond the filled ones. An eviction shifts into new slots, and leaves the old whole.
+
+    With no rotary settings nothing can be shifted, so after an eviction the held tokens are read again.
+    """
+
+    def __init__(self, graph: StaticGraph, rule: Rule) -> None:
+        self.rule = rule
+        self._graph = graph
+        self._contents = _Contents(Progress())
+
+    @property
+    def progress(self) -> Progress:
+        return self._contents.progress
+
+    @property
+    def filled(self) -> int:
+        return self._contents.filled
+
+    @property
+    def slots(self) -> Slots:
+        slots = self._contents.slots or Slots(self._graph)
+        if not self._contents.slots:
+            self._contents = dataclasses.replace(self._contents, slots=slots)
+        return slots
+
+    @property
+    def nbytes(self) -> int:
+        return self._graph.nbytes if self._contents.slots else 0
+
+    def bytes_for(self, length: int) -> int:
+        return self._graph.nbytes
+
+    def overwrites(self, length: int) -> bool:
+        return length > self.rule.context
+
+    def _spliced(self, contents: _Contents, remove: int, insert: Mapping[str, Array]) -> Slots:
+        """New slots, in which `insert` takes the place of `remove` rows after the sinks, and later rows move along."""
+        assert contents.slots and self._graph.rotary
+        keep = self.rule.keep
+        rotaries = {port.name: rotary for port, rotary in zip(self._graph.keys, self._graph.rotary, strict=True)}
+        slots = Slots(self._graph)
+        for name, old in contents.slots.rows.items():
+            inserted = insert.get(name, old[:0])
+            moved = old[keep + remove : contents.filled]
+            rotary = rotaries.get(name)
+            if rotary:
+                moved = Angles(rotary, self._graph.length).advance(moved, len(inserted) - remove)
+            new = slots.rows[name]
+            at = keep + len(inserted)
+            new[:keep] = old[:keep]
+            new[keep:at] = inserted
+            new[at : at + len(moved)] = moved
+        return slots
+
+    def _undoable(self, progress: Progress) -> int:
+        """Of the latest evictions, how many lie within reach of a rewind."""
+        times = [progress.evicted_at, *(eviction.evicted_at for eviction in reversed(progress.earlier))]
+        return sum(time > progress.length - REWIND_ROWS for time in times[: progress.evictions])
+
+    def evict(self, dropped: int) -> None:
+        contents = self._contents
+        keep = self.rule.keep
+        count = dropped - contents.progress.dropped
+        progress = contents.progress.evicted(dropped)
+        if not self._graph.rotary or not contents.slots or contents.filled < keep + count:
+            self._contents = _Contents(progress, contents.slots, min(contents.filled, keep))
+            return
+        removed = {name: rows[keep : keep + count].copy() for name, rows in contents.slots.rows.items()}
+        recent = (*contents.removed, removed)[-self._undoable(progress) :]
+        self._contents = _Contents(progress, self._spliced(contents, count, {}), contents.filled - count, recent)
+
+    def commit(self, count: int, rows: object = None) -> None:
+        """Also counts rows that were read again."""
+        contents = self._contents
+        filled = contents.filled + count
+        length = max(contents.progress.length, filled + contents.progress.dropped)
+        progress = contents.progress.advanced(length)
+        removed = contents.removed if length - progress.evicted_at < REWIND_ROWS else ()
+        self._contents = _Contents(progress, contents.slots, filled, removed)
+
+    def _reaches(self, progress: Progress, length: int, removed: int) -> bool:
+        then = progress.rewound(length)
+        if then is None:
+            return False
+        return not self._graph.rotary or progress.evictions - then.evictions <= removed
+
+    def can_truncate(self, length: int) -> bool:
+        return self._reaches(self.progress, length, len(self._contents.removed))
+
+    def survives(self, length: int, dropped: int, rows: int) -> bool:
+        """Going back across an eviction is slow even where it can be done, so it counts as a loss."""
+        return length >= self.progress.evicted(dropped).evicted_at
+
+    def _truncated(self, length: int) -> _Contents:
+        contents = self._contents
+        then = contents.progress.rewound(length)
+        assert then
+        while contents.progress.evictions > then.evictions:
+            contents = self._before_eviction(contents)
+        return dataclasses.replace(contents, progress=then, filled=min(contents.filled, then.held))
+
+    def _before_eviction(self, contents: _Contents) -> _Contents:
+        at_eviction = contents.progress.rewound(contents.progress.evicted_at)
+        before = contents.progress.rewound(contents.progress.evicted_at - 1)
+        assert at_eviction and before
+        if not contents.removed:
+            return _Contents(before, contents.slots, min(contents.filled, self.rule.keep))
+        contents = dataclasses.replace(contents, filled=at_eviction.held)
+        return _Contents(before, self._spliced(contents, 0, contents.removed[-1]), before.held, contents.removed[:-1])
+
+    def truncate(self, length: int) -> None:
+        self._contents = self._truncated(length)
+
+    def fork(self, length: int) -> "StaticState":
+        contents = self._truncated(length)
+        twin = StaticState(self._graph, self.rule)
+        twin.load(contents.progress, _arrays(contents))
+        return twin
+
+    def export(self) -> dict[str, Array]:
+        return _arrays(self._contents)
+
+    def load(self, progress: Progress, arrays: Mapping[str, Array]) -> None:
+        if not progress.length:
+            return
+        slots = Slots(self._graph)
+        filled = np.zeros(1, np.int32)
+        fill({"filled": filled, **slots.first(progress.held)}, arrays)
+        if filled[0] < 0:
+            raise ValueError("filled is negative")
+        removed: list[dict[str, Array]] = []
+        totals = [progress.dropped, *(eviction.dropped for eviction in reversed(progress.earlier))]
+        for age in range(len(progress.earlier)):
+            if not self._graph.rotary or f"undo_{age}_{self._graph.keys[0].name}" not in arrays:
+                break
+            rows = {name: np.empty_like(like[: totals[age] - totals[age + 1]]) for name, like in slots.rows.items()}
+            fill({f"undo_{age}_{name}": array for name, array in rows.items()}, arrays)
+            removed.insert(0, rows)
+        self._contents = _Contents(progress, slots, min(int(filled[0]), progress.held), tuple(removed))
+
+    def check(self) -> None:
+        super().check()
+        contents = self._contents
+        assert 0 <= contents.filled <= contents.progress.held
+        assert contents.slots or not contents.filled
+        assert len(contents.removed) <= len(contents.progress.earlier)
+
+
+def _arrays(contents: _Contents) -> dict[str, Array]:
+    if not contents.slots:
+        return {}
+    arrays = {"filled": np.array([contents.filled], np.int32), **contents.slots.first(contents.progress.held)}
+    for age, removed in enumerate(reversed(contents.removed)):
+        arrays |= {f"undo_{age}_{name}": rows for name, rows in removed.items()}
+    return arrays
