@@ -4,7 +4,6 @@ from everlite import kv_utils
 from everlite._api.load import load
 from everlite._api.model import Model
 from everlite._api.options import Options
-from everlite._tasks.results import Chunk, Result, Stats
 from everlite._api.session import Session
 from everlite._api.stream import Stream
 from everlite._audio.reading import Audio, open_audio
@@ -12,6 +11,7 @@ from everlite._engine.status import Status
 from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream
 from everlite._speech.transcript import Span, Transcript
+from everlite._tasks.results import Chunk, Result, Stats
 from everlite.common.errors import ContextFullError, ContextWarning, Error, QueueFullError
 from everlite.common.text_files import read_text
 from everlite.foreign.importing import import_model

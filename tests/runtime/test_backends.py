@@ -168,7 +168,9 @@ def test_it_predicts_its_size(subject, length):
 
 
 @settings(max_examples=15)
-@given(st.lists(st.tuples(st.sampled_from(["read", "rewind", "fork", "swap", "mark"]), st.integers(0, 90)), max_size=10))
+@given(
+    st.lists(st.tuples(st.sampled_from(["read", "rewind", "fork", "swap", "mark"]), st.integers(0, 90)), max_size=10)
+)
 def test_any_history_equals_a_cold_run(subject, moves):
     tokens = IDS[:60]
     sequence = subject.sequence(tokens)

@@ -205,7 +205,8 @@ def test_auto_backs_off_from_a_useless_source_and_returns_when_it_helps(model):
 def test_auto_follows_the_measured_cost_of_rows(bundle, monkeypatch, row_cost, drafts):
     model, backend = watched(everlite.load(bundle, threads=1))
     now = [0.0]
-    scripted = script(PROMPT + model.generate(PROMPT, 300, draft="off", **VARIED).tokens,
+    scripted = script(
+        PROMPT + model.generate(PROMPT, 300, draft="off", **VARIED).tokens,
         always=False,
         wrong=lambda at: at % 3 == 0,
     )

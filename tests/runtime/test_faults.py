@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import everlite
-from everlite._native import litert
+from support.backends import watched
 from support.tiny_speech import sound
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::everlite.ContextWarning")]
@@ -18,14 +18,16 @@ DRAFTS = ["dflash", "ngram", "off"]
 
 class Run:
     def __init__(self, model, ears):
-        self.model, self.ears = model, ears
-        self.sessions, self.voices = [model.session() for _ in PROMPTS], [ears.stream(), ears.stream()]
+        self.ears = ears
+        self.sessions = [model.session() for _ in PROMPTS]
+        self.voices = [ears.stream(), ears.stream()]
         self.streams = [
             session.stream(prompt, 10, draft=draft, **OPTIONS)
             for session, prompt, draft in zip(self.sessions, PROMPTS, DRAFTS, strict=True)
         ]
         self.streams.append(model.stream(PROMPTS[0], 10, **OPTIONS))  # it leaves a prefix behind
-        self.tokens, self.failures = [[] for _ in self.streams], 0
+        self.tokens = [[] for _ in self.streams]
+        self.failures = 0
 
     def attempt(self, work, *arguments):
         try:
@@ -52,23 +54,25 @@ def drafted(make_drafted):
 
 
 @pytest.mark.parametrize("fault", [everlite.Error, KeyboardInterrupt, "cancel"])
-def test_every_graph_call(drafted, ears, monkeypatch, fault):
-    clean, call = Run(drafted, ears).go(), litert.Call.__call__
+def test_every_graph_call(drafted, tapped, fault):
+    drafted, backend = watched(drafted)
+    ears = tapped
+    clean = Run(drafted, ears).go()
     heard = clean.voices[0].finish().tokens
     assert heard and all(s.evictions for s in clean.sessions) and [len(t) for t in clean.tokens] == [10] * 4
     for n in itertools.count():
-        run, calls = Run(drafted, ears), itertools.count()
+        run = Run(drafted, ears)
+        calls = itertools.count()
 
-        def faulty(self, n=n, run=run, calls=calls):
-            call(self)
+        def faulty(steps=None, n=n, run=run, calls=calls):
             if next(calls) == n:
                 if fault != "cancel":
                     raise fault("LiteRT failed")  # a new one: a traceback keeps its run's sessions alive
-                run.streams[n % 4]._job.cancelled = True  # as another thread's `close` does first
+                run.streams[n % 4].close()  # as a signal handler would
 
-        with monkeypatch.context() as patch:
-            patch.setattr(litert.Call, "__call__", faulty)
-            run.go()
+        backend.after_call = ears.backend.after_call = faulty
+        run.go()
+        backend.after_call = ears.backend.after_call = lambda steps=None: None
         if next(calls) <= n:
             break
         assert run.failures or fault == "cancel"

@@ -73,7 +73,9 @@ def test_saved_sessions(bundle, tmp_path):
 
     def attempt(chance):
         text = json.dumps(damaged_json(fields, chance))
-        sealed = safetensors.numpy.save(arrays, {"everlite_session": text, "sha256": saved_session.digest(text, arrays)})
+        sealed = safetensors.numpy.save(
+            arrays, {"everlite_session": text, "sha256": saved_session.digest(text, arrays)}
+        )
         file.write_bytes(damaged_bytes(whole, chance, 1500) if chance.random() < 0.3 else sealed)
         model.restore(file).generate(tiny.user("More"), 2)
 

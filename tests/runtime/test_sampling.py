@@ -25,7 +25,9 @@ LOGITS = np.log(np.array([0.05, 0.4, 0.1, 0.25, 0.2], np.float32))
 )
 def test_the_histogram_follows_the_options(options, weights):
     settings = {"temperature": 1, **options}
-    counts = np.bincount([Sampler(Sampling(**settings, seed=seed)).pick(LOGITS, [0, 1, 3, 1], 3) for seed in range(4000)], minlength=5)
+    counts = np.bincount(
+        [Sampler(Sampling(**settings, seed=seed)).pick(LOGITS, [0, 1, 3, 1], 3) for seed in range(4000)], minlength=5
+    )
     expected = np.array(weights) / sum(weights)
     assert np.all(np.abs(counts / 4000 - expected) <= 4 * np.sqrt(expected * (1 - expected) / 4000))
 

@@ -49,7 +49,7 @@ class Request:
         return cls(array("i", ids), settings, messages, chat.chat_rule(engine.rule, engine.turns, system))
 
     def replace_tokens(self, engine: Engine, sequence: Sequence) -> Generation:
-        """Call it between steps. The ids take the place of the sequence's tokens, of which a shared prefix stays read."""
+        """Call it between steps. The ids replace the sequence's tokens, of which a shared prefix stays read."""
         rule = self.rule or sequence.rule
         shared = common_prefix(sequence.tokens, self.ids)
         _check_fit(rule, self.ids, shared)

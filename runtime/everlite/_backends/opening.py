@@ -1,6 +1,5 @@
 """Compiles a text bundle, and chooses its backend."""
 
-import dataclasses
 import warnings
 
 from everlite._backends.backend import Backend

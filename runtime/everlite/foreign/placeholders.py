@@ -3,11 +3,6 @@
 import dataclasses
 import math
 
-from everlite._native import litert, weight_cache
-from everlite.common.errors import Error
-from everlite.common.pinned import FileChangedError
-from everlite.format.bundle import Bundle
-from everlite.format.manifest import GRAPH, Manifest
 from everlite.format.static import Port, StaticGraph, StaticSignature
 
 _SMALLEST_PRIME = 11
