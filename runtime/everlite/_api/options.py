@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+import everlite
 from everlite._api.engine import Engine, HasEngine
 from everlite._tasks.generate import Settings
 from everlite.common import checks
@@ -38,7 +39,7 @@ class Options(TypedDict, total=False):
     template_variables: Mapping[str, Any] | None
     json_schema: Mapping[str, Any] | None
     answer_prefix: str | None
-    draft: str | HasEngine | None
+    draft: "str | everlite.Model | None"
     priority: int
 
 
