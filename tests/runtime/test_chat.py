@@ -135,11 +135,25 @@ def test_fed_text_that_has_no_place_in_the_messages_gets_a_warning(model):
 
 @pytest.mark.filterwarnings("error")
 def test_a_chat_may_be_fed_ahead_of_its_turn(model):
-    ids = model.tokenizer.encode_chat(tiny.user("a long question"))
+    question = tiny.user("a long question")
+    session = model.session()
+    session.generate(tiny.user("hi"), 3, **LETTERS)
+    ids = model.tokenizer.encode_chat([*session.messages, *question])
+    session.feed(ids[len(session.tokens) : -15])
+    stats = session.generate(question, 1).stats
+    assert (stats.cached_tokens, stats.replayed_tokens) == (len(ids) - 15, 0)
+    assert session.tokens[:-1] == ids
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_first_turn_that_was_fed_ahead_is_replayed_with_the_chats_attention_sinks(model):
+    question = tiny.user("a long question")
+    ids = model.tokenizer.encode_chat(question)
     session = model.session()
     session.feed(ids[:15])
-    assert session.generate(tiny.user("a long question"), 0).stats.cached_tokens == 15
-    assert session.tokens == ids
+    stats = session.generate(question, 1).stats
+    assert (stats.cached_tokens, stats.replayed_tokens) == (0, 14)  # the last of a session's tokens never counts
+    assert session.tokens[:-1] == ids
 
 
 def test_an_empty_prompt_goes_on_with_the_answer(model):
