@@ -15,7 +15,7 @@ def device(tmp_path, monkeypatch):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        monkeypatch.setattr(machine, "_ROOT", tmp_path)
+        monkeypatch.setattr(machine, "ROOT", tmp_path)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(cores), raising=False)
 
     return build

@@ -25,7 +25,7 @@ job, fault, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 bundle, saved, home = folder / "out/bundle", folder / "out/session", folder / "out/home"
 filler = folder / "out/filler"
 os.environ["EVERLITE_HOME"] = str(home)
-files._GRACE_SECONDS = -1
+files.GRACE_SECONDS = -1
 everlite.common.machine.default_threads = lambda: 1
 
 

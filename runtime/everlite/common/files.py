@@ -22,7 +22,7 @@ MOST_BYTES = 128 << 20  # of a file that is read whole, such as a tokenizer
 _PREFIX = ".everlite-partial-"
 _LOCK = "lock"
 _WORK = "work"
-_GRACE_SECONDS = 5  # a folder this young may not have been locked yet
+GRACE_SECONDS = 5  # a folder this young may not have been locked yet
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 _IN_USE = (5, 32)  # Windows' ERROR_ACCESS_DENIED and ERROR_SHARING_VIOLATION
@@ -53,7 +53,7 @@ def _remove(folder: Path, lock: "BaseFileLock | None") -> None:
 def remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):
-            if (folder / _WORK).exists() or time.time() - folder.stat().st_mtime > _GRACE_SECONDS:
+            if (folder / _WORK).exists() or time.time() - folder.stat().st_mtime > GRACE_SECONDS:
                 lock = _lock(folder)
                 if lock is not None:
                     _remove(folder, lock)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_ROOT = Path("/")
+ROOT = Path("/")  # where /proc and /sys are
 _MAX_DEFAULT_THREADS = 8  # decoding is bound by memory, and every operator waits for the slowest thread
 _SWEEP_SECONDS = 0.02
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features", "isa")
@@ -35,9 +35,9 @@ def _numbers(path: Path) -> list[int]:
 def _cgroups(controller: str) -> list[Path]:
     """This process's groups, of either version, and those above them, whose limits bind it too."""
     folders = []
-    for line in _lines(_ROOT / "proc/self/cgroup"):
+    for line in _lines(ROOT / "proc/self/cgroup"):
         _, controllers, group = [*line.split(":", 2), "", ""][:3]
-        mount = _ROOT / "sys/fs/cgroup"
+        mount = ROOT / "sys/fs/cgroup"
         if controllers:  # version 1 has a mount for each
             if controller not in controllers.split(","):
                 continue
@@ -61,7 +61,7 @@ def _big_cores() -> int:
     """How many this process may use. Every operator would wait for a thread on a little one."""
     if hasattr(os, "sched_getaffinity"):
         cores = os.sched_getaffinity(0)
-        capacities = [sum(_numbers(_ROOT / f"sys/devices/system/cpu/cpu{core}/cpu_capacity")) for core in cores]
+        capacities = [sum(_numbers(ROOT / f"sys/devices/system/cpu/cpu{core}/cpu_capacity")) for core in cores]
         return sum(2 * capacity >= max(capacities) for capacity in capacities)
 
     import psutil  # slow to import
