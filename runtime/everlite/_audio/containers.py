@@ -107,7 +107,9 @@ def declared_seconds(part: Part, container: Any) -> float | None:
     kind = format_of(container)
     stream = container.streams.audio[0]
     if kind == "ogg":  # its last page gives the time, but FFmpeg may prefer an estimate if it knows a bit rate
-        return None if stream.bit_rate else duration_of(container)
+        if stream.bit_rate:
+            return None
+        return duration_of(container)
     is_pcm = stream.codec_context.name.startswith("pcm")
     if kind == "aiff" and not is_pcm:  # some writers count samples, and others packets
         return None

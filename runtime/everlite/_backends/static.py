@@ -155,9 +155,8 @@ class StaticBackend(Backend):
         for slot in (0, far):
             self._run(slots, [graph.logits.size // 2], slot, first_seen=slot)
         layers = list(zip(graph.keys, graph.rotary, strict=True))
-        if (
-            "mask" not in graph.signatures["decode"].inputs
-        ):  # the far token saw others, so only the first layer can tell
+        has_mask = "mask" in graph.signatures["decode"].inputs
+        if not has_mask:  # the far token saw others, so only the first layer can tell
             layers = layers[:1]
         for port, rotary in layers:
             wrong = Error(f"the rotary settings do not turn {port.name} as the model does; name its own checkpoint")
