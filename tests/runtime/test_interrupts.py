@@ -47,13 +47,14 @@ def assert_exact(model, session):
 
 def generation(model, sweep, elsewhere, **options):
     expected = PROMPT + model.session().generate(PROMPT, 6, **options | {"draft": "off"}).tokens
+    assert len(expected) > CONTEXT
 
     def check(session):
         assert elsewhere(model.status).running == 0
         tokens = session.tokens
         assert tokens in [[], *(expected[:length] for length in range(len(PROMPT), len(expected) + 1))]
         assert_exact(model, session)
-        assert session.evictions or not tokens
+        assert bool(session.evictions) == (len(session.tokens) > CONTEXT)
 
     sweep(model.session, lambda session: session.generate(PROMPT, 6, **options), check)
 
