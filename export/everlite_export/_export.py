@@ -1,6 +1,7 @@
 """`export`: settles the options and the destination. Quick, and offline, when the bundle is already there."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -116,4 +117,10 @@ def register_family(model_type: str, build: "Family") -> None:
         raise Error(f"{model_type} is a speech model, and only text families can be registered")
     if not callable(build):
         raise Error(f"build must be a function of an nn.Builder and an nn.Config, not {type(build).__name__}")
+    try:
+        inspect.signature(build).bind(None, None)
+    except TypeError:
+        raise Error("build must take two arguments: an nn.Builder and an nn.Config") from None
+    except ValueError:  # a compiled function may have no signature to check
+        pass
     FAMILIES[model_type] = build
