@@ -4,7 +4,7 @@ import warnings
 
 
 class ExportWarning(UserWarning):
-    """The export goes on without a part of the checkpoint: an unknown option, or a tower for images or sound."""
+    """The work goes on without a part of its input: an unknown option, a tower, or the start of a long prompt."""
 
 
 def warn(message: str) -> None:

@@ -29,7 +29,7 @@ from everlite_export._options import Options
 from everlite_export._progress import progress
 from everlite_export._tensorflow import require_tensorflow
 from everlite_export._training import Trained
-from everlite_export._training.answers import WAVE, Answer, read_wave, write_wave
+from everlite_export._training.answers import WAVE, Answer, PromptEncoder, read_wave, write_wave
 from everlite_export._training.prompts import read_prompts
 
 if TYPE_CHECKING:
@@ -85,12 +85,14 @@ class _Run:
             with destination.publishing(bundle, ours=True) as new:
                 _pipeline.write_bundle(described.source, options, new)
         with everlite.load(bundle, max_sessions=WAVE) as model, progress("Answering", round(budget), " seconds") as bar:
+            encoder = PromptEncoder(model)
             for first in range(len(waves) * WAVE, len(prompts), WAVE):
                 if first and spent > budget:
                     break
                 wave = self.work / "latest"
                 shutil.rmtree(wave, ignore_errors=True)
-                write_wave(model, prompts[first : first + WAVE], lambda x: _to_head(described.network, x), wave)
+                encoded = [encoder.encode(prompt) for prompt in prompts[first : first + WAVE]]
+                write_wave(model, encoded, lambda x: _to_head(described.network, x), wave)
                 spent = time.monotonic() - start
                 wave.rename(self.work / f"wave-{first:09}-{spent:.0f}")
                 bar.set_postfix_str(f"{min(first + WAVE, len(prompts))} answers", refresh=False)

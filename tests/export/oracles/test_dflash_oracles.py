@@ -105,6 +105,14 @@ def trained(make, tmp_path_factory):
     return checkpoint, folder / "drafter"
 
 
+def test_training_warns_of_a_prompt_that_it_cuts(make, tmp_path):
+    (tmp_path / "prompts.txt").write_text("short\nbrief\n" + "long " * 120)
+    checkpoint = make(**tiny_drafter.TARGET).checkpoint
+    with pytest.warns(everlite_export.ExportWarning, match="cut to their last 512.*begins 'long long"):
+        trained = everlite_export.train_drafter(checkpoint, tmp_path / "prompts.txt", tmp_path / "drafter", 0.01)
+    assert trained.answers == 3
+
+
 def forward(drafter, checkpoint, captures, anchors, tokens):
     from everlite_export._training import network
 
