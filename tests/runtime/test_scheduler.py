@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import shutil
 import threading
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -204,13 +205,13 @@ def test_a_failure_reaches_only_the_requests_in_its_step(small):
 
 
 def test_a_cancelled_task_does_not_stop_the_answer_that_replaced_it(small):
-    """The cancelled call's thread is held in the template until the next answer has begun."""
+    """The cancelled call's thread is held, as it reads its message, until the next answer has begun."""
     entered, release, left = threading.Event(), threading.Event(), threading.Event()
 
-    class Slow(dict):
+    class Slow(UserDict):  # copying a real dict's subclass would not call it
         def __getitem__(self, key):
             entered.set()
-            release.wait()
+            release.wait(timeout=60)
             return super().__getitem__(key)
 
     async def main():
@@ -218,7 +219,7 @@ def test_a_cancelled_task_does_not_stop_the_answer_that_replaced_it(small):
         pool = ThreadPoolExecutor(2)
         asyncio.get_running_loop().set_default_executor(pool)
         old = asyncio.create_task(session.agenerate([Slow(role="user", content="old")], 50))
-        await asyncio.to_thread(entered.wait)
+        assert await asyncio.to_thread(entered.wait, timeout=60)
         old.cancel()
         await asyncio.wait([old])
         chunks = []
