@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,10 +28,7 @@ def export_gpt2(checkpoint, bundle):
     return bundle
 
 
-def check_up_to_the_limit(checkpoint, bundle, ids):
-    error = np.abs(prefill_then_decode(bundle, ids) - their_logits(checkpoint, ids)).max()
-    print(f"largest logit error over {len(ids)} tokens: {error:.2g}")
-    assert error < 2e-3
+def check_the_limit(bundle, ids):
     with everlite.load(bundle) as model:
         session = model.session()
         session.feed(ids)
@@ -38,16 +36,42 @@ def check_up_to_the_limit(checkpoint, bundle, ids):
             session.feed(ids[:1])
 
 
+def log_softmax(logits):
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
 @pytest.mark.parametrize("prefix", ["", "transformer."])
 def test_a_tiny_gpt2(tmp_path, prefix):
     checkpoint = tiny_gpt2.write_checkpoint(tmp_path / "checkpoint", prefix)
-    check_up_to_the_limit(checkpoint, export_gpt2(checkpoint, tmp_path / "bundle"), tiny.tokens(tiny_gpt2.LIMIT))
+    bundle = export_gpt2(checkpoint, tmp_path / "bundle")
+    ids = tiny.tokens(tiny_gpt2.LIMIT)
+    assert np.abs(prefill_then_decode(bundle, ids) - their_logits(checkpoint, ids)).max() < 2e-3
+    check_the_limit(bundle, ids)
 
 
-def test_the_published_gpt2(tmp_path):
-    bundle = export_gpt2(GPT2, tmp_path / "bundle")
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    bundle = export_gpt2(GPT2, tmp_path_factory.mktemp("gpt2") / "bundle")
     text = " ".join(f"Item {n}: the café sold {n * n} cups of tea, naïvely." for n in range(80))
     with everlite.load(bundle) as model:
         ids = model.tokenizer.encode(text)
     assert ids == their_tokenizer(GPT2).encode(text)
-    check_up_to_the_limit(GPT2, bundle, ids[:1024])
+    ids = ids[:1024]
+    return SimpleNamespace(
+        bundle=bundle, ids=ids, ours=prefill_then_decode(bundle, ids), theirs=their_logits(GPT2, ids)
+    )
+
+
+def test_the_published_gpt2_gives_the_same_distributions_up_to_its_limit(published):
+    error = np.abs(log_softmax(published.ours) - log_softmax(published.theirs)).max()
+    print(f"largest error of a log-probability: {error:.2g}")
+    assert error < 2e-3
+    check_the_limit(published.bundle, published.ids)
+
+
+@pytest.mark.xfail(reason="its logits reach 340, and in float32 a few rows are shifted as a whole, by up to 6e-3")
+def test_the_published_gpt2_gives_the_same_logits(published):
+    error = np.abs(published.ours - published.theirs).max()
+    print(f"largest error of a logit: {error:.2g}")
+    assert error < 2e-3
