@@ -15,13 +15,19 @@ import tensorflow as tf
 import everlite
 import everlite_export
 
-LAYERS, HEADS, HEAD_SIZE, WIDTH, CONTEXT = 2, 2, 16, 64, 48
+LAYERS = 2
+HEADS = 2
+HEAD_SIZE = 16
+WIDTH = 64
+CONTEXT = 48
 ROTARY = everlite.Rotary.from_base(10_000, HEAD_SIZE)
 
 
 def rotate(x: Any, positions: Any) -> Any:
     angles = tf.cast(positions, tf.float32)[:, None] * np.array(ROTARY.frequencies, np.float32)
-    (a, b), cos, sin = tf.split(x, 2, -1), tf.cos(angles), tf.sin(angles)
+    a, b = tf.split(x, 2, -1)
+    cos = tf.cos(angles)
+    sin = tf.sin(angles)
     return tf.concat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
@@ -29,14 +35,17 @@ class Block(keras.layers.Layer):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.norms = [keras.layers.LayerNormalization() for _ in range(2)]
-        self.qkv, self.out = keras.layers.Dense(3 * HEADS * HEAD_SIZE), keras.layers.Dense(WIDTH)
-        self.up, self.down = keras.layers.Dense(2 * WIDTH, "relu"), keras.layers.Dense(WIDTH)
+        self.qkv = keras.layers.Dense(3 * HEADS * HEAD_SIZE)
+        self.out = keras.layers.Dense(WIDTH)
+        self.up = keras.layers.Dense(2 * WIDTH, "relu")
+        self.down = keras.layers.Dense(WIDTH)
 
     def call(self, x: Any, positions: Any, bias: Any, keys: Any, values: Any) -> tuple[Any, Any, Any]:
         """x: [rows, width]. keys, values: [heads, slots, head size]. Returns x, and the new keys and values."""
         heads = tf.transpose(tf.reshape(self.qkv(self.norms[0](x)), (-1, 3 * HEADS, HEAD_SIZE)), (1, 0, 2))
         q, k, v = tf.split(heads, 3)
-        q, k = rotate(q, positions), rotate(k, positions)
+        q = rotate(q, positions)
+        k = rotate(k, positions)
         scores = tf.matmul(q, tf.concat([keys, k], 1), transpose_b=True) / HEAD_SIZE**0.5
         attended = tf.matmul(tf.nn.softmax(scores + bias), tf.concat([values, v], 1))
         x += self.out(tf.reshape(tf.transpose(attended, (1, 0, 2)), (-1, HEADS * HEAD_SIZE)))
@@ -47,10 +56,12 @@ class Decoder(keras.Model):  # type: ignore[misc]
     def __init__(self, vocabulary: int) -> None:
         super().__init__()
         self.embedding = keras.layers.Embedding(vocabulary, WIDTH, keras.initializers.RandomNormal(stddev=1))
-        self.blocks, self.head = [Block() for _ in range(LAYERS)], keras.layers.Dense(vocabulary)
+        self.blocks = [Block() for _ in range(LAYERS)]
+        self.head = keras.layers.Dense(vocabulary)
 
     def call(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        x, outputs = self.embedding(inputs["tokens"]), {}
+        x = self.embedding(inputs["tokens"])
+        outputs = {}
         for i, block in enumerate(self.blocks):
             caches = inputs[f"k_{i}"], inputs[f"v_{i}"]
             x, outputs[f"k_{i}"], outputs[f"v_{i}"] = block(x, inputs["positions"], inputs["mask"], *caches)

@@ -12,7 +12,8 @@ import everlite_export
 def main(speech_model: str, text_model: str, recording: str) -> None:
     ears = everlite.load(everlite_export.export(speech_model), lookahead=None)
     chat = everlite.load(everlite_export.export(text_model)).session()
-    stream, answered = ears.stream(), 0
+    stream = ears.stream()
+    answered = 0
 
     def answer(segments: list[everlite.Span]) -> int:
         for segment in segments[answered:]:

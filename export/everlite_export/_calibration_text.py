@@ -8,7 +8,8 @@ import everlite
 from everlite.common.arrays import Array
 from everlite_export._progress import progress
 
-PIECES, LENGTH = 32, 384
+PIECES = 32
+LENGTH = 384  # tokens in a piece
 _FEWEST_TOKENS = 512
 
 # Beginnings of many kinds of text, so that the model does not write in one register.
@@ -60,8 +61,15 @@ def written_by(model: everlite.Model) -> Array:
             prompts.append(model.tokenizer.encode(request))
     length = min(LENGTH, model.context)
     pieces = [prompt[: length // 2] for prompt in prompts[:PIECES]]
-    plain: everlite.Options = {"temperature": 1, "top_k": 0, "top_p": 0.98, "min_p": 0, "repetition_penalty": 1}
-    plain["ignore_stop_tokens"], plain["draft"] = True, "off"
+    plain: everlite.Options = {
+        "temperature": 1,
+        "top_k": 0,
+        "top_p": 0.98,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "ignore_stop_tokens": True,
+        "draft": "off",
+    }
     total = sum(length - len(piece) for piece in pieces)
     with progress("Writing calibration text", total, " tokens") as bar:
         streams = []
@@ -72,7 +80,8 @@ def written_by(model: everlite.Model) -> Array:
             group = slice(first, first + model.max_sessions)
             for _ in range(length):  # in turns, so that they share their steps
                 for piece, stream in zip(pieces[group], streams[group], strict=True):
-                    if chunk := next(stream, None):
+                    chunk = next(stream, None)
+                    if chunk:
                         piece += chunk.tokens
                         bar.update(len(chunk.tokens))
     return np.array(pieces)

@@ -15,7 +15,8 @@ from everlite.format.bundle import PathLike
 from everlite.format.destination import short_name
 from everlite_export._checkpoint.source import Source
 
-WEIGHTS, CACHES = ("float32", "int8", "int4"), ("float32", "int8")
+WEIGHTS = ("float32", "int8", "int4")
+CACHES = ("float32", "int8")
 DRAFTER_PARTS = ("norms", "gate", "windows")
 
 

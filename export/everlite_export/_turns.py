@@ -31,8 +31,10 @@ def _shared(a: str, b: str) -> str:
 
 
 def _agrees(template: ChatTemplate, turns: TurnFormat, roles: Sequence[str]) -> bool:
-    texts, result = [f" Line {i}.\n\nÉ, <b> " for i in range(len(roles))], turns.start
-    result += turns.default_system * (roles[0] != "system")
+    texts = [f" Line {i}.\n\nÉ, <b> " for i in range(len(roles))]
+    result = turns.start
+    if roles[0] != "system":
+        result += turns.default_system
     for role, text in zip(roles, texts, strict=True):
         affixes = getattr(turns, role)
         result += affixes.prefix + (text.strip() if turns.trim else text) + affixes.suffix
@@ -49,9 +51,12 @@ def turn_format(settings: TextSettings) -> TurnFormat | None:
         assistant_suffix = _shared(to_user, _markup(template, "user", "assistant", answer=False)[-1])
         user = Affixes(to_user.removeprefix(assistant_suffix), user_suffix)
         assistant = Affixes(to_assistant.removeprefix(user_suffix), assistant_suffix)
-        start = bos if opening.startswith(bos := settings.special_tokens.get("bos_token", "")) else ""
-        start = start if opening.removeprefix(start).endswith(user.prefix) else ""
-        default, answer = opening.removeprefix(start).removesuffix(user.prefix), ending.removeprefix(user_suffix)
+        bos = settings.special_tokens.get("bos_token", "")
+        start = ""
+        if opening.startswith(bos) and opening.removeprefix(bos).endswith(user.prefix):
+            start = bos
+        default = opening.removeprefix(start).removesuffix(user.prefix)
+        answer = ending.removeprefix(user_suffix)
         trim = f" {_MARK} " not in _rendered(template, ["user"], [f" {_MARK} "])
         turns = TurnFormat(start, default, None, user, assistant, answer, trim)
         if not all(_agrees(template, turns, roles) for roles in _CHATS):

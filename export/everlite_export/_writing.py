@@ -14,7 +14,8 @@ from everlite_export._tflite.graph import Graph
 
 
 def write_graphs(source: Source, graphs: Sequence[Graph], folder: Path) -> None:
-    size, free = writer.stored_bytes(graphs), shutil.disk_usage(folder).free
+    size = writer.stored_bytes(graphs)
+    free = shutil.disk_usage(folder).free
     if size > free:
         raise Error(f"the disk is full: the bundle needs {size / 1e6:,.0f} MB, and {free / 1e6:,.0f} MB are free")
     with progress(f"Exporting {source.name}", size, "B") as bar:

@@ -41,7 +41,8 @@ _LARGEST = 1 << 31
 
 class Config:
     def __init__(self, values: dict[str, Any], where: str = "config.json") -> None:
-        self.values, self.where = values, where
+        self.values = values
+        self.where = where
         self._read: set[str] = set()
 
     def get(self, key: str, default: Any = None) -> Any:

@@ -22,7 +22,7 @@ from everlite.format.layout import MASK_VALUE
 from everlite_export._tensorflow.chatter import stderr_to_log
 from everlite_export._tensorflow.step import Step
 
-_PREFILL = 16
+_PREFILL = 16  # rows
 _TOLERANCES = {"float32": 1e-3, "int8": 0.15}  # of the logits' error, against their spread
 
 
@@ -31,11 +31,11 @@ def _signature(step: Step, rows: int) -> Any:
     own = np.where(np.tri(rows, dtype=bool), 0, MASK_VALUE).astype(np.float32)
 
     def run(tokens: Any, input_pos: Any, mask: Any, **caches: Any) -> dict[str, Any]:
-        start, by_name = input_pos[0], {name: caches[f"kv_cache_{name}"] for name in step.names}
+        start = input_pos[0]
+        by_name = {name: caches[f"kv_cache_{name}"] for name in step.names}
         earlier = tf.where(tf.range(slots) < start, tf.maximum(mask[0, 0], MASK_VALUE), MASK_VALUE)
-        outputs = step(
-            tokens[0], input_pos, tf.concat([earlier, own], 1), {n: cache[0] for n, cache in by_name.items()}
-        )
+        unbatched = {name: cache[0] for name, cache in by_name.items()}
+        outputs = step(tokens[0], input_pos, tf.concat([earlier, own], 1), unbatched)
         results = {"logits": tf.reshape(outputs["logits"], (1, 1, -1))} if rows == 1 else {}
         for name, cache in by_name.items():
             new = tf.reshape(outputs[name], (1, heads, rows, size))
@@ -54,7 +54,8 @@ def _signature(step: Step, rows: int) -> Any:
 
 
 def _tflite(step: Step, weights: str, scratch: Path) -> bytes:
-    signatures, module = {f"prefill_{_PREFILL}": _signature(step, _PREFILL), "decode": _signature(step, 1)}, tf.Module()
+    signatures = {f"prefill_{_PREFILL}": _signature(step, _PREFILL), "decode": _signature(step, 1)}
+    module = tf.Module()
     module.captured = [variable for function in signatures.values() for variable in function.variables]
     try:
         with stderr_to_log(), contextlib.redirect_stdout(io.StringIO()):
@@ -78,10 +79,12 @@ def convert(
         checks.integer(name, value, low, 1 << 20)
     if weights not in _TOLERANCES:
         raise Error(f"weights cannot be {weights!r:.40}; supported: {', '.join(_TOLERANCES)}")
-    step, folder = Step(model, shape), Path(os.path.realpath(output))
+    step = Step(model, shape)
+    folder = Path(os.path.realpath(output))
     ids, expected = step.check()
     with file_errors(f"write {folder}"), destination.publishing(folder, ours=False) as new:
-        (graph := new.with_name("step.tflite")).write_bytes(_tflite(step, weights, new.with_name("saved")))
+        graph = new.with_name("step.tflite")
+        graph.write_bytes(_tflite(step, weights, new.with_name("saved")))
         about = {"source": folder.name, "model_type": "tensorflow", "weights": weights}
         try:
             importing.write_bundle(graph, tokenizer, new, about, importing.per_layer(rotary, shape[0]))

@@ -22,9 +22,11 @@ def _function(model: Any) -> Callable[[dict[str, Any]], Any]:
         except (OSError, ValueError, tf.errors.OpError) as error:
             raise Error(f"{model} is not a SavedModel ({first_line(error)})") from None
     signatures = getattr(model, "signatures", {})
-    if name := next((name for name in ("step", "serving_default") if name in signatures), None):
+    name = next((name for name in ("step", "serving_default") if name in signatures), None)
+    if name:
         return lambda inputs: model.signatures[name](**inputs)
-    if not callable(function := getattr(model, "step", model)):
+    function = getattr(model, "step", model)
+    if not callable(function):
         raise Error("the model must be callable, or have a method or a signature named step")
     return function  # type: ignore[no-any-return]
 
@@ -32,7 +34,8 @@ def _function(model: Any) -> Callable[[dict[str, Any]], Any]:
 class Step:
     def __init__(self, model: Any, shape: tuple[int, int, int, int]) -> None:
         """shape: layers, heads, slots, head size."""
-        self._function, self.cache_shape = _function(model), shape[1:]
+        self._function = _function(model)
+        self.cache_shape = shape[1:]
         self.names = [f"{kind}_{layer}" for kind in "kv" for layer in range(shape[0])]
 
     def __call__(self, tokens: Any, positions: Any, mask: Any, caches: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -46,7 +49,8 @@ class Step:
             ) from error
         if not isinstance(outputs, Mapping):
             raise Error(f"the step must return a dictionary of logits, {self.names[0]} and so on")
-        rows, (heads, _, size) = tokens.shape[0], self.cache_shape
+        rows = tokens.shape[0]
+        heads, _, size = self.cache_shape
         for name, shape in {"logits": (rows, None), **dict.fromkeys(self.names, (heads, rows, size))}.items():
             if not tf.is_tensor(outputs.get(name)):
                 raise Error(f"the step returns no {name}, only {', '.join(map(str, outputs)):.200}")
@@ -58,17 +62,14 @@ class Step:
     def logits(self, pieces: Sequence[Sequence[int]], filler: float = 0) -> Array:
         """Run eagerly, a piece at a time. `filler` is in the slots that the mask hides."""
         results: list[Array] = []
-        caches, slots = (
-            {name: np.full(self.cache_shape, filler, np.float32) for name in self.names},
-            self.cache_shape[1],
-        )
+        caches = {name: np.full(self.cache_shape, filler, np.float32) for name in self.names}
+        slots = self.cache_shape[1]
         for piece in pieces:
-            start, rows = sum(map(len, results)), len(piece)
+            start = sum(map(len, results))
+            rows = len(piece)
             seen = np.hstack([np.tile(np.arange(slots) < start, (rows, 1)), np.tri(rows, dtype=bool)])
-            positions, mask = (
-                np.arange(start, start + rows, dtype=np.int32),
-                np.where(seen, 0, MASK_VALUE).astype(np.float32),
-            )
+            positions = np.arange(start, start + rows, dtype=np.int32)
+            mask = np.where(seen, 0, MASK_VALUE).astype(np.float32)
             outputs = self(np.array(piece, np.int32), positions, mask, caches)
             for name, cache in caches.items():
                 cache[:, start : start + rows] = outputs[name]
@@ -78,16 +79,15 @@ class Step:
     def check(self) -> tuple[list[int], Array]:
         """Returns some tokens and their logits."""
         ids = np.linspace(1, self.logits([[0]]).shape[1] - 1, _PROBE, dtype=int).tolist()
-        whole, single = self.logits([ids]), [[token] for token in ids]
+        whole = self.logits([ids])
+        single = [[token] for token in ids]
         if not np.isfinite(whole).all():
             raise Error("the step's logits are not finite")
-        for other, fault in [
-            (self.logits([ids], filler=1), "reads slots that its mask hides; add the mask to the scores"),
-            (
-                self.logits(single),
-                "gives other logits token by token than at once; check its use of positions and caches",
-            ),
-        ]:
-            if np.abs(other - whole).max() > 1e-3 * np.abs(whole).max():
-                raise Error(f"the step {fault}")
+        tolerance = 1e-3 * np.abs(whole).max()
+        if np.abs(self.logits([ids], filler=1) - whole).max() > tolerance:
+            raise Error("the step reads slots that its mask hides; add the mask to the scores")
+        if np.abs(self.logits(single) - whole).max() > tolerance:
+            raise Error(
+                "the step gives other logits token by token than at once; check its use of positions and caches"
+            )
         return ids, whole

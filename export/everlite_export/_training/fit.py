@@ -11,21 +11,29 @@ from everlite_export._training.answers import Answer
 from everlite_export._training.network import Shape, Tensor, forward, initial_weights
 from everlite_export._training.optimizer import Optimizer
 
-_VOCABULARY, _TEXTS, _ANCHORS = 4096, 8, 48
-_RATE, _WARM_UP_STEPS, _COOL_FROM = 2.5e-3, 15, 0.4
-_SHARPEN = 0.6  # a temperature: between the model's distribution, which teaches more, and its greedy choice
+_DRAFT_VOCAB_SIZE = 4096
+_BATCH_SIZE = 8  # answers
+_ANCHORS = 48  # blocks drawn from each answer in a step
+_LEARNING_RATE = 2.5e-3
+_WARM_UP_STEPS = 15
+_COOL_DOWN_FROM = 0.4  # share of the training's time
+_LABEL_TEMPERATURE = 0.6  # between the model's distribution, which teaches more, and its greedy choice
 _DECAY = 2  # rows after which a token's weight has fallen by e; a later one counts only if the earlier ones hit
 
 
 class Fit:
     def __init__(self, shape: Shape, answers: Sequence[Answer], embedding: Matrix, head: Matrix, mask: int) -> None:
-        self._shape, self._answers, self._mask = shape, answers, mask
+        self._shape = shape
+        self._answers = answers
+        self._mask = mask
         counts = np.bincount(np.concatenate([a.tokens[a.start :] for a in answers]), minlength=head.shape[0])
-        self.ids = np.sort(np.argsort(-counts, kind="stable")[:_VOCABULARY])
-        self._head, self._embedding = tf.constant(head.some_rows(self.ids).whole()), embedding.whole()
+        self.ids = np.sort(np.argsort(-counts, kind="stable")[:_DRAFT_VOCAB_SIZE])
+        self._head = tf.constant(head.some_rows(self.ids).whole())
+        self._embedding = embedding.whole()
 
         sample = np.concatenate([a.features[a.start :] for a in answers[:64]]).astype(np.float32)
-        captures, head_inputs = sample[:, : -shape.width], sample[:, -shape.width :]
+        captures = sample[:, : -shape.width]
+        head_inputs = sample[:, -shape.width :]
         # A few channels dwarf the rest. Evening them out and removing the mean are linear, and so fold into `fc`.
         self._scales = 1 / (captures.std(axis=0) + 1e-3 * captures.std())
         mean = captures.mean(axis=0) * self._scales
@@ -52,8 +60,9 @@ class Fit:
     def _step(
         self, captures: Tensor, anchors: Tensor, blocks: Tensor, wanted: Tensor, shares: Tensor, rate: Tensor
     ) -> Tensor:
-        captures, anchors = tf.ensure_shape(captures, [None] * 3), tf.ensure_shape(anchors, [None] * 2)
-        labels = tf.nn.softmax(self._logits(wanted) / _SHARPEN)
+        captures = tf.ensure_shape(captures, [None] * 3)
+        anchors = tf.ensure_shape(anchors, [None] * 2)
+        labels = tf.nn.softmax(self._logits(wanted) / _LABEL_TEMPERATURE)
         with tf.GradientTape() as tape:
             losses = tf.nn.softmax_cross_entropy_with_logits(labels, self._predict(captures, anchors, blocks))
             loss = tf.reduce_sum(losses * tf.reshape(shares, [-1])) / (tf.reduce_sum(shares) + 1e-9)
@@ -71,38 +80,46 @@ class Fit:
 
     def step(self, progress: float) -> float:
         """`progress` runs from 0 to 1. Returns the loss."""
-        steps, shape = int(self.variables["steps"]), self._shape
+        steps = int(self.variables["steps"])
+        shape = self._shape
         random = np.random.default_rng(steps)
         # Of a larger draw, those of about one length, so that little is padding.
         drawn = sorted(
-            (self._answers[i] for i in random.integers(len(self._answers), size=4 * _TEXTS)),
+            (self._answers[i] for i in random.integers(len(self._answers), size=4 * _BATCH_SIZE)),
             key=lambda a: len(a.tokens),
         )
-        answers = drawn[steps % 4 * _TEXTS :][:_TEXTS]
+        answers = drawn[steps % 4 * _BATCH_SIZE :][:_BATCH_SIZE]
         anchors = np.array(
             [np.resize(random.permutation(range(a.start, len(a.tokens) - 1)), _ANCHORS) for a in answers]
         )
-        wanted, shares = [], []
+        wanted = []
+        shares = []
         for answer, at in zip(answers, anchors, strict=True):
             rows = at[:, None] + np.arange(shape.block - 1)  # the model's row that predicts each token of the block
             inside = np.minimum(rows, len(answer.features) - 1)
             wanted.append(answer.features[inside, -shape.width :].astype(np.float32))
             known = (rows == inside) & np.isin(answer.tokens[inside + 1], self.ids)
             shares.append(known * np.exp(-np.arange(shape.block - 1) / _DECAY))
-        rate = _RATE * min((steps + 1) / _WARM_UP_STEPS, 1, max(0.02, (1 - progress) / (1 - _COOL_FROM)))
+        warm_up = (steps + 1) / _WARM_UP_STEPS
+        cool_down = max(0.02, (1 - progress) / (1 - _COOL_DOWN_FROM))
+        rate = _LEARNING_RATE * min(warm_up, 1, cool_down)
         loss = self._train(*self._inputs(answers, anchors), np.array(wanted), np.array(shares, np.float32), rate)
         self._optimizer.refresh()
         return float(loss)
 
     def tokens_per_step(self, answers: Sequence[Answer]) -> float:
         """If the likeliest token of every row of the block were verified."""
-        tokens = steps = 0
+        tokens = 0
+        steps = 0
         for answer in answers:
             anchors = np.arange(answer.start, len(answer.tokens) - 1)
             best = self._predict(*self._inputs([answer], anchors[None])).numpy().argmax(axis=1)
-            guesses, at = self.ids[best].reshape(len(anchors), -1), 0
+            guesses = self.ids[best].reshape(len(anchors), -1)
+            at = 0
             while at < len(anchors):
                 truth = answer.tokens[anchors[at] + 1 : -1][: guesses.shape[1]]
-                at, steps = at + 1 + int(np.cumprod(guesses[at, : len(truth)] == truth).sum()), steps + 1
+                accepted = int(np.cumprod(guesses[at, : len(truth)] == truth).sum())
+                at += 1 + accepted
+                steps += 1
             tokens += at
         return tokens / steps

@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from everlite_export._training.network import Tensor
 
-_MOMENTUM, _MEMORY, _REFRESH_EVERY = 0.9, 0.98, 25
+_BETA1 = 0.9
+_BETA2 = 0.98
+_REFRESH_EVERY = 25  # steps
 
 
 class Optimizer:
@@ -32,17 +34,19 @@ class Optimizer:
     def apply(self, gradients: Mapping[str, Tensor], rate: Tensor) -> None:
         steps = self.state["steps"].assign_add(1)
         for name, weight in self._weights.items():
-            mean, square, gradient = self.state[f"{name}.mean"], self.state[f"{name}.square"], gradients[name]
-            mean = mean.assign_add((1 - _MOMENTUM) * (gradient - mean)) / (1 - _MOMENTUM**steps)
+            mean = self.state[f"{name}.mean"]
+            square = self.state[f"{name}.square"]
+            gradient = gradients[name]
+            mean = mean.assign_add((1 - _BETA1) * (gradient - mean)) / (1 - _BETA1**steps)
             basis = self.state.get(f"{name}.basis")
             wide = basis is not None and self._wide(weight)
             if basis is not None:
                 gram = self.state[f"{name}.gram"]
-                gram.assign(_MEMORY * gram + tf.matmul(gradient, gradient, transpose_a=not wide, transpose_b=wide))
+                gram.assign(_BETA2 * gram + tf.matmul(gradient, gradient, transpose_a=not wide, transpose_b=wide))
                 gradient, mean = (
                     tf.matmul(basis, x, transpose_a=True) if wide else x @ basis for x in (gradient, mean)
                 )
-            square = square.assign_add((1 - _MEMORY) * (gradient * gradient - square)) / (1 - _MEMORY**steps)
+            square = square.assign_add((1 - _BETA2) * (gradient * gradient - square)) / (1 - _BETA2**steps)
             update = tf.clip_by_value(mean * tf.math.rsqrt(square + 1e-20), -2, 2)
             if basis is not None:
                 update = basis @ update if wide else tf.matmul(update, basis, transpose_b=True)

@@ -35,7 +35,9 @@ from everlite_export._training.prompts import read_prompts
 if TYPE_CHECKING:
     from everlite_export._training.fit import Fit
 
-_ANSWERING_SHARE, _SAVE_EVERY_SECONDS, _MOST_HELD_OUT = 0.4, 120, 24
+_ANSWERING_SHARE = 0.4  # of the time
+_SAVE_EVERY_SECONDS = 120
+_MOST_HELD_OUT = 24  # answers
 _WORK = "unfinished"
 
 
@@ -65,7 +67,8 @@ class _Run:
     """All that an interruption must not lose is in `work`, with the seconds spent on it."""
 
     def __init__(self, work: Path, plan: dict[str, Any], seconds: float) -> None:
-        self.work, self.seconds = work, seconds
+        self.work = work
+        self.seconds = seconds
         if (work / "plan.json").exists() and records.read_json(work / "plan.json") != plan:
             raise Error(f"{work.parent} holds an unfinished training with other settings; repeat them, or remove it")
         self._write("plan.json", json.dumps(plan).encode())
@@ -77,10 +80,12 @@ class _Run:
     def answer(self, described: _pipeline.Described, options: Options, prompts: Sequence[str]) -> float:
         """Returns the seconds that it took, in all attempts."""
         waves = sorted(self.work.glob("wave-*"))
-        spent, budget = float(waves[-1].name.split("-")[2]) if waves else 0, self.seconds * _ANSWERING_SHARE
+        spent = float(waves[-1].name.split("-")[2]) if waves else 0
+        budget = self.seconds * _ANSWERING_SHARE
         if (self.work / "state.safetensors").exists():
             return spent
-        start, bundle = time.monotonic() - spent, self.work / "bundle"
+        start = time.monotonic() - spent
+        bundle = self.work / "bundle"
         if not (bundle / MANIFEST).exists():
             with destination.publishing(bundle, ours=True) as new:
                 _pipeline.write_bundle(described.source, options, new)
@@ -101,13 +106,16 @@ class _Run:
 
     def train(self, fit: "Fit", held_out: Sequence[Answer], budget: float) -> float:
         """Returns the tokens for each step on the held-out answers."""
-        spent, state = 0.0, self.work / "state.safetensors"
+        spent = 0.0
+        state = self.work / "state.safetensors"
         if state.exists():
             saved = load_file(state)
             spent = float(saved.pop("seconds"))
             for name, values in saved.items():
                 fit.variables[name].assign(values)
-        start, saved_at, acceptance = time.monotonic() - spent, spent, ""
+        start = time.monotonic() - spent
+        saved_at = spent
+        acceptance = ""
         with progress("Training", round(budget), " seconds") as bar:
             while True:
                 loss = fit.step(spent / budget)
@@ -120,7 +128,8 @@ class _Run:
                     return fit.tokens_per_step(held_out)
                 if spent - saved_at > min(_SAVE_EVERY_SECONDS, budget / 4):
                     arrays = {name: np.asarray(variable) for name, variable in fit.variables.items()}
-                    self._write(state.name, save(arrays | {"seconds": np.array(saved_at := spent)}))
+                    self._write(state.name, save(arrays | {"seconds": np.array(spent)}))
+                    saved_at = spent
                     acceptance = f", held out {fit.tokens_per_step(held_out):.2f} tokens a step"
 
 
