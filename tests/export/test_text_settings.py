@@ -190,7 +190,7 @@ def test_what_an_adapter_lacks_comes_from_the_checkpoint(tmp_path):
         ("tokenizer_config.json", {"chat_template": "\ud800"}, "not valid Unicode"),
         ("tokenizer_config.json", {"chat_template": 5}, "must be a string"),
         ("tokenizer_config.json", {"added_tokens_decoder": []}, "must map ids to tokens"),
-        ("tokenizer_config.json", {"added_tokens_decoder": {"1": {}}}, "content is missing"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"1": {}}}, r"decoder\.1: .*missing.*`content`"),
         ("tokenizer_config.json", {"added_tokens_decoder": {"one": "a"}}, "not a whole number"),
         ("added_tokens.json", {"<a>": None}, "not a whole number"),
         ("generation_config.json", {"suppress_tokens": ["a"]}, "suppress_tokens must be a list of token ids"),
