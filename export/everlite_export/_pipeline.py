@@ -23,7 +23,7 @@ from everlite_export._options import Options
 from everlite_export._passes import basis, fold, quantize
 from everlite_export._passes.adapters import MergedFiles
 from everlite_export._passes.calibrate import calibrate
-from everlite_export._targets import cpu, cpu_speech
+from everlite_export._targets import cpu, cpu_speech, fused
 from everlite_export._targets.decoder import cache_layout
 from everlite_export._targets.litertlm import container
 from everlite_export._targets.litertlm import graphs as static
@@ -144,7 +144,9 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
         captures = described.drafter.settings.target_layer_ids
         drafter = described.drafter.describe(cache_layout(ordered(*network.draft.values()), options.cache))
         tables = described.drafter.tables
-    _writing.write_graphs(described.source, cpu.lower(network, weights, layout, drafter), folder)
+    portable_graphs = cpu.lower(network, weights, layout, drafter)
+    fused_graphs = fused.lower(network, weights, layout, drafter)
+    _writing.write_graphs(described.source, portable_graphs + fused_graphs, folder)
     for name, content in settings.files.items():
         (folder / name).write_bytes(content)
     for name, read in tables.items():
@@ -168,6 +170,7 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
         turns=turn_format(settings),
         captures=captures or None,
         drafter=drafter,
+        fused=fused.describe(fused_graphs),
         learnt_positions=network.learnt_positions,
     )
     description.write(folder)

@@ -3,7 +3,6 @@
 import everlite
 from everlite._api.engine import Engine
 from everlite._backends.backend import Backend
-from everlite._backends.host import HostBackend
 
 
 class Watched(Backend):
@@ -76,4 +75,4 @@ def watched(model):
 def starting_at(model, position):
     """A model whose sequences begin at that rotary position."""
     engine = model._engine
-    return on_backend(model, HostBackend(engine.backend.model, engine.manifest, model.context, position))
+    return on_backend(model, type(engine.backend)(engine.backend.model, engine.manifest, model.context, position))

@@ -33,7 +33,7 @@ class HostState(DecoderState):
         return cos, sin
 
     def new_mask(self, window: int | None) -> Tensor:
-        index = list(self.layout.banks).index(window)
+        index = list(self.layout.layers_by_window).index(window)
         free_axis = 0 if self.signature.rows else 2
         shape = self.sessions, 1, self.rows, _SLOTS + self.rows
         return self.graph.input(f"{self.prefix}mask_{index}", shape, resizable=[free_axis, 3])
@@ -96,31 +96,21 @@ class HostState(DecoderState):
 
     def finish(self) -> None:
         """One output for each window, [rows, keys then values, heads, head_dim]: LiteRT takes time for every tensor."""
-        for index, layers in enumerate(self.layout.banks.values()):
+        for index, layers in enumerate(self.layout.layers_by_window.values()):
             rows = self.graph.concat([self._new_rows[kind, layer] for kind in "kv" for layer in layers], 1)
             rows = rows.reshape(-1, 2 * len(layers), self.layout.heads, self.layout.head_size)
             self.graph.output(f"new_{self.prefix}kv_{index}", rows, resizable=[0])
 
 
-def lower_step(
-    name: str,
-    signature: Signature,
-    network: TextNetwork,
-    weights: Weights,
-    layout: CacheLayout,
-    drafter: Drafter | None,
-    state_type: type[HostState] = HostState,
-) -> Graph:
-    """The layers. Another `state_type` gives a signature with the same inputs and outputs, and other operators."""
-    lowering = Lowering(name, network, weights)
+def lower_step(lowering: Lowering, network: TextNetwork, state: HostState, drafter: Drafter | None) -> Graph:
+    """The layers. `state` is for the model's own KV cache."""
     graph = lowering.graph
-    state = state_type(graph, layout, signature)
     graph.output("hidden", lowering.run(network.hidden, state), resizable=[0])
     state.finish()
     if network.captures:
         graph.output("captures", lowering.run(network.captures, state), resizable=[0])
     if drafter:
-        state = state_type(graph, drafter.cache, signature, DRAFTER)
+        state = HostState(graph, drafter.cache, state.signature, DRAFTER)
         for index, (keys, values) in enumerate(network.draft_contexts()):
             state.append(index, lowering.run(keys, state), lowering.run(values, state))
         state.finish()
@@ -135,18 +125,25 @@ def _lower_head(network: TextNetwork, weights: Weights) -> Graph:
     return graph
 
 
-def _lower_draft(network: TextNetwork, weights: Weights, drafter: Drafter) -> Graph:
-    lowering = Lowering("draft", network, weights)
-    graph = lowering.graph
-    state = HostState(graph, drafter.cache, Signature(sessions=None, rows=drafter.block), DRAFTER)
+def draft_signature(drafter: Drafter) -> Signature:
+    return Signature(sessions=None, rows=drafter.block)
+
+
+def lower_draft(lowering: Lowering, network: TextNetwork, state: HostState) -> Graph:
+    """A drafter's block. `state` is for its KV cache."""
     for name, node in network.draft.items():
-        graph.output(name, lowering.run(node, state), resizable=[0])
-    return graph
+        lowering.graph.output(name, lowering.run(node, state), resizable=[0])
+    return lowering.graph
 
 
 def lower(network: TextNetwork, weights: Weights, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
-    graphs = [lower_step(name, signature, network, weights, layout, drafter) for name, signature in SIGNATURES.items()]
+    graphs = []
+    for name, signature in SIGNATURES.items():
+        lowering = Lowering(name, network, weights)
+        graphs.append(lower_step(lowering, network, HostState(lowering.graph, layout, signature), drafter))
     graphs.append(_lower_head(network, weights))
     if drafter:
-        graphs.append(_lower_draft(network, weights, drafter))
+        lowering = Lowering("draft", network, weights)
+        state = HostState(lowering.graph, drafter.cache, draft_signature(drafter), DRAFTER)
+        graphs.append(lower_draft(lowering, network, state))
     return graphs

@@ -99,8 +99,16 @@ class DecoderState(State, ABC):
             case ops.Delay():
                 return self._delay(node, *inputs)
             case ops.Attend():
-                return self.attend(next(self._layer_indices), *inputs)
+                return self.lower_attend(next(self._layer_indices), node, values)
         return super().lower(node, values)
+
+    def lower_attend(self, layer_index: int, node: ops.Attend, values: Mapping[ops.Node, Tensor]) -> Tensor:
+        return self.attend(layer_index, *(values[source] for source in node.inputs))
+
+    def cache_positions(self) -> Tensor:
+        """[sessions * rows, 1]. A row's position in the cache is the number of other tokens that its mask shows."""
+        g = self.graph
+        return g.reduce("SUM", g.unary("RELU", self.mask(None) + 1)).reshape(-1, 1) - 1
 
     def group_size(self, q: Tensor) -> int:
         """How many query heads share a key-value head."""
@@ -123,10 +131,9 @@ class DecoderState(State, ABC):
         return self.graph.concat([self.mask(window)] * group, 2)
 
     def _new_position_scale(self, beta: float, period: int) -> Tensor:
-        """[sessions * rows, 1]. A row's position in the cache is the number of other tokens that its mask shows."""
+        """[sessions * rows, 1]."""
         g = self.graph
-        seen = g.reduce("SUM", g.unary("RELU", self.mask(None) + 1)).reshape(-1, 1)
-        periods = g.unary("FLOOR", (seen - 0.5) * (1 / period))
+        periods = g.unary("FLOOR", (self.cache_positions() + 0.5) * (1 / period))
         return g.unary("LOG", periods + 1) * beta + 1
 
     def _new_rope_factors(self, rotary_index: int, heads: int) -> list[Tensor]:

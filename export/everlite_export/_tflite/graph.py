@@ -56,6 +56,7 @@ class Tensor:
     data: Array | Stored | None = None
     resizable: Sequence[int] = ()  # axes
     view_of: "Tensor | None" = None  # for the result of a reshape
+    columns_of: "tuple[Tensor, int] | None" = None  # for a slice of a matrix's columns: that matrix, and the first
 
     def __add__(self, other: "Operand") -> "Tensor":
         return self.graph.binary("ADD", self, other)
@@ -89,7 +90,7 @@ Operand = Tensor | float | Array
 
 @dataclass(frozen=True)
 class Operator:
-    code: str  # a name in the schema's BuiltinOperator
+    code: str  # a name in the schema's BuiltinOperator, or that of a custom operator, which has a dot
     inputs: Sequence[Tensor | None]
     output: Tensor
     options: tuple[str, dict[str, Any]] | None = None  # the schema's table, and its fields
@@ -110,7 +111,8 @@ class Graph:
         return self.inputs[-1]
 
     def output(self, name: str, tensor: Tensor, resizable: Sequence[int] = ()) -> None:
-        tensor.name, tensor.resizable = name, resizable
+        tensor.name = name
+        tensor.resizable = resizable
         self.outputs.append(tensor)
 
     def pruned(self) -> tuple[list[Operator], list[Tensor]]:
@@ -194,7 +196,10 @@ class Graph:
         whole = sum(1 << a for a in range(rank) if a != axis)
         masks = {"beginMask": whole, "endMask": whole | (stop is None) << axis}
         inputs = [x, self.integers(begin), self.integers(end), self.integers([1] * rank)]
-        return self.apply("STRIDED_SLICE", inputs, tuple(shape), ("StridedSliceOptions", masks))
+        result = self.apply("STRIDED_SLICE", inputs, tuple(shape), ("StridedSliceOptions", masks))
+        if rank == 2 and axis == 1:
+            result.columns_of = x, start
+        return result
 
     def matmul(self, x: Tensor, y: Tensor, transpose_y: bool = False) -> Tensor:
         depth, columns = y.shape[:-3:-1] if transpose_y else y.shape[-2:]

@@ -69,7 +69,7 @@ class _Flatbuffer:
             self.offset_blanks[data] = self.builder.Offset()
             self.buffers.append(schema.BufferEnd(self.builder))
         else:
-            self.builder.Prep(16, data.nbytes)
+            self.builder.Prep(_ALIGNMENT, data.nbytes)  # LiteRT hands a custom operator no memory on a lesser boundary
             self.buffers.append(self.table("Buffer", data=self.builder.CreateByteVector(data.tobytes())))
         return len(self.buffers) - 1
 
@@ -129,6 +129,10 @@ class _Flatbuffer:
         )
 
     def code(self, name: str) -> int:
+        if "." in name:
+            custom = schema.BuiltinOperator.CUSTOM
+            text = self.string(name)
+            return self.table("OperatorCode", builtinCode=custom, deprecatedBuiltinCode=custom, customCode=text)
         code = getattr(schema.BuiltinOperator, name)
         return self.table("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, _GREATER_CODES))
 

@@ -58,6 +58,7 @@ class Backend(ABC):
     """Owns the storage of states, and runs steps. Only the holder of the scheduler's lock may use it."""
 
     capabilities: Capabilities
+    kernels: str | None = None  # the instruction set of our own kernels, if they run
 
     @abstractmethod
     def new_state(self, rule: Rule) -> State: ...

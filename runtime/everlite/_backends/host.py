@@ -1,27 +1,23 @@
 """Runs everlite's own graphs, which have dynamic shapes, read the KV cache in place and return its new rows."""
 
 import functools
-import weakref
-from dataclasses import dataclass
+from abc import abstractmethod
 
 import numpy as np
 
-from everlite._backends.backend import Backend, Capabilities, Outcome, Step
+from everlite._backends.backend import Backend, Outcome, Step
 from everlite._backends.host_state import HostState, Rotations
 from everlite._native.litert import Call, CompiledModel, Tensors
-from everlite._state.eviction import Rule
-from everlite._state.kv import BatchKVCache
 from everlite._state.ring import RowTree
 from everlite._state.sequence import Sequence
 from everlite.common.arrays import Array
-from everlite.format.layout import DRAFTER, MASK_VALUE
-from everlite.format.manifest import GRAPH, Manifest
+from everlite.format.layout import DRAFTER
+from everlite.format.manifest import Manifest
 from everlite.format.rotary import Angles
 from everlite.format.states import KVSpec
 
-_KEPT_SHAPES = 6
+KEPT_SHAPES = 6
 _KEPT_HEADS = 3
-_ATTENTION_COST = 4  # a byte of cache takes about as long to read as this many bytes of weights
 
 
 class RowBuffers:
@@ -50,27 +46,6 @@ class RowBuffers:
         self.new = [rows.transpose(1, 2, 0, 3) for name, rows in self.outputs.items() if name.startswith("new_")]
 
 
-@dataclass(frozen=True)
-class _Binding:
-    buffers: RowBuffers
-    masks: dict[int, Array]  # for each state that the signature reads: [sequences, rows, slots + rows]
-    call: Call
-
-
-class _Bindings:
-    """What LiteRT needs to read one batch of caches."""
-
-    def __init__(self, specs: list[KVSpec], batch: BatchKVCache) -> None:
-        self.by_shape: dict[tuple[str, int], _Binding] = {}
-        self.tensors: list[list[Tensors]] = []  # for each state
-        for spec, values, scales in zip(specs, batch.values, batch.scales, strict=True):
-            names = [(spec.prefix + kind, layer) for kind in "kv" for layer in spec.layers]
-            tensors = [Tensors([f"{kind}_{layer}" for kind, layer in names], values, free=(0, 2))]
-            if scales is not None:
-                tensors.append(Tensors([f"{kind}_scale_{layer}" for kind, layer in names], scales, free=(0, 3)))
-            self.tensors.append(tensors)
-
-
 def host_state(sequence: Sequence) -> HostState:
     state = sequence.state
     assert isinstance(state, HostState)
@@ -78,6 +53,8 @@ def host_state(sequence: Sequence) -> HostState:
 
 
 class HostBackend(Backend):
+    """What is the same with fused kernels and with built-in operators."""
+
     def __init__(self, model: CompiledModel, manifest: Manifest, context: int, first_position: int = 0) -> None:
         """Rotary attention depends on distance alone, so `first_position` changes nothing but rounding."""
         self.model = model
@@ -86,20 +63,7 @@ class HostBackend(Backend):
         self._specs = manifest.states
         self._angles = [Angles(rotary, context) for cache in manifest.caches.values() for rotary in cache.rotaries]
         self._rotations = [_rotations(spec, context) for spec in self._specs]
-        self._batched = {signature.rows: name for name, signature in manifest.signatures.items() if signature.rows}
-        self.capabilities = Capabilities(
-            batch_rows=tuple(sorted(self._batched)),
-            tree_masks=True,
-            hidden_states=True,
-            logits_of_all_rows=True,
-            most_padding=manifest.files[GRAPH].size // (_ATTENTION_COST * sum(s.slot_bytes for s in self._specs)),
-        )
-        self._buffers = functools.lru_cache(_KEPT_SHAPES)(functools.partial(RowBuffers, manifest))
         self._head = functools.lru_cache(_KEPT_HEADS)(functools.partial(_bind_head, model, manifest))
-        self._bindings: weakref.WeakKeyDictionary[BatchKVCache, _Bindings] = weakref.WeakKeyDictionary()
-
-    def new_state(self, rule: Rule) -> HostState:
-        return HostState(self._specs, self._rotations, rule)
 
     def make_room(self, sequence: Sequence) -> int:
         host_state(sequence).settle()
@@ -108,7 +72,7 @@ class HostBackend(Backend):
     def run(self, steps: list[Step]) -> list[Outcome]:
         """One pass through the weights."""
         count = max(steps[0].padded, len(steps[0].tokens))
-        buffers, firsts = self._call(self._batched.get(count, "prefill"), steps, count)
+        buffers, firsts = self._call(steps, count, drafting=False)
         spans = [slice(first, first + len(step.tokens)) for step, first in zip(steps, firsts, strict=True)]
         wanted = [row for step, at in zip(steps, spans, strict=True) for row in range(at.stop - step.outputs, at.stop)]
         hidden = buffers.outputs["hidden"]
@@ -126,42 +90,29 @@ class HostBackend(Backend):
         assert drafter
         masks = [drafter.mask_token] * (drafter.block - 1)
         blocks = [Step(step.sequence, [step.tokens[0], *masks], 0) for step in steps]
-        buffers, firsts = self._call("draft", blocks, drafter.block)
+        buffers, firsts = self._call(blocks, drafter.block, drafting=True)
         return [{name: rows[at : at + drafter.block] for name, rows in buffers.outputs.items()} for at in firsts]
 
     def close(self) -> None:
         self.model.close()
 
-    def _call(self, signature: str, steps: list[Step], count: int) -> tuple[RowBuffers, list[int]]:
-        """Also returns each step's first row. Rows that a step leaves unused hold old tokens, which no other sees."""
-        states = [host_state(step.sequence) for step in steps]
-        binding = self._bind(signature, self._gather(states), count)
-        firsts = []
-        for step, state in zip(steps, states, strict=True):
-            assert state.cache
-            index = state.cache.batch_index
-            firsts.append(index * count)
-            tree = RowTree.of(step.parents) if step.parents else RowTree.chain(len(step.tokens))
-            positions = state.progress.length + tree.depths
-            self._fill_rows(binding.buffers, firsts[-1], step, positions)
-            for group, masks in binding.masks.items():
-                mask = masks[index, : len(step.tokens)]
-                ring = state.rings[group]
-                ring.fill_mask(mask[:, :-count], state.progress.length, state.progress.dropped, positions)
-                if count > 1:  # a lone row sees itself, which the mask's zero says already
-                    own = mask[:, -count:]
-                    own[...] = MASK_VALUE
-                    ring.fill_own(own[:, : len(step.tokens)], self._own_tree(self._specs[group], tree))
-        binding.call()
-        return binding.buffers, firsts
+    @abstractmethod
+    def _call(self, steps: list[Step], count: int, drafting: bool) -> tuple[RowBuffers, list[int]]:
+        """Runs `count` rows for each step, and also returns each one's first.
 
-    def _fill_rows(self, buffers: RowBuffers, first: int, step: Step, positions: Array) -> None:
+        Rows that a step leaves unused hold old tokens, which no other sees.
+        """
+
+    def _fill_rows(self, buffers: RowBuffers, first: int, step: Step) -> RowTree:
+        tree = RowTree.of(step.parents) if step.parents else RowTree.chain(len(step.tokens))
+        progress = step.sequence.progress
+        positions = progress.length + tree.depths
         span = slice(first, first + len(step.tokens))
         buffers.tokens[span] = step.tokens
-        if self._manifest.learnt_positions:
-            buffers.positions[span] = positions
+        buffers.positions[span] = positions - progress.dropped
         for angles, out in zip(self._angles, buffers.angles, strict=True):
             angles.fill(out[:, span], positions + self._first_position)
+        return tree
 
     def _own_tree(self, spec: KVSpec, tree: RowTree) -> RowTree:
         """In a drafter's block, rows may also see later ones."""
@@ -177,41 +128,6 @@ class HostBackend(Backend):
         inputs[...] = hidden
         call()
         return outputs
-
-    def _gather(self, states: list[HostState]) -> BatchKVCache:
-        """A batch that holds exactly these states, and is no larger than the longest needs."""
-        slots = tuple(map(max, zip(*(state.capacities(state.progress.length) for state in states), strict=True)))
-        batches = {state.cache.batch if state.cache else None for state in states}
-        batch = batches.pop()
-        if batch and not batches and batch.batch_size == len(states) and batch.slots == slots:
-            return batch
-        batch = BatchKVCache(self._specs, len(states), slots)
-        for index, state in enumerate(states):
-            state.move_to(batch.member(index))
-        return batch
-
-    def _bind(self, signature: str, batch: BatchKVCache, count: int) -> _Binding:
-        if batch not in self._bindings:
-            self._bindings[batch] = _Bindings(self._specs, batch)
-        bindings = self._bindings[batch]
-        if (signature, count) in bindings.by_shape:
-            return bindings.by_shape[signature, count]
-        if len(bindings.by_shape) >= _KEPT_SHAPES:
-            bindings.by_shape.clear()
-        prefix = DRAFTER if signature == "draft" else ""
-        buffers = self._buffers(batch.batch_size * count, bool(prefix))
-        free = (2, 3) if signature == "prefill" else (0, 3)
-        tensors = list(buffers.tensors)
-        masks = {}
-        for group, spec in enumerate(self._specs):
-            if spec.prefix == prefix:
-                shape = batch.batch_size, 1, count, batch.slots[group] + count
-                mask = Tensors.zeros([f"{prefix}mask_{spec.index}"], shape, free=free)
-                masks[group] = mask.stack[0, :, 0]
-                tensors += [mask, *bindings.tensors[group]]
-        binding = _Binding(buffers, masks, self.model.bind(signature, tensors))
-        bindings.by_shape[signature, count] = binding
-        return binding
 
 
 def _rotations(spec: KVSpec, context: int) -> Rotations:

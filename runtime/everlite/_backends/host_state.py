@@ -21,11 +21,13 @@ Rotations = list[tuple[Angles, list[int]]]  # of one state: each set of angles, 
 class HostState(State):
     """Before it writes a slot, it publishes a progress under which that slot holds nothing that is needed."""
 
-    def __init__(self, specs: Sequence[KVSpec], rotations: Sequence[Rotations], rule: Rule) -> None:
+    def __init__(self, specs: Sequence[KVSpec], rotations: Sequence[Rotations], rule: Rule, roomy: bool) -> None:
+        """`roomy` is for a reader to whom spare slots cost nothing."""
         self.rule = rule
         self.rings = [Ring.fitting(rule.context, rule.keep, spec.window) for spec in specs]
         self.cache: KVCache | None = None
         self._specs = specs
+        self._roomy = roomy
         self._rotations = rotations
         self._progress = Progress()
         self._wraps_after = min(ring.slots for ring in self.rings)  # tokens
@@ -43,7 +45,7 @@ class HostState(State):
         return self.cache.batch.bytes_each if self.cache else 0
 
     def capacities(self, length: int) -> tuple[int, ...]:
-        return tuple([ring.capacity(length) for ring in self.rings])
+        return tuple([ring.capacity(length, self._roomy) for ring in self.rings])
 
     def bytes_for(self, length: int) -> int:
         return bytes_of(self._specs, self.capacities(length))
@@ -59,6 +61,10 @@ class HostState(State):
 
     def _alone(self, length: int) -> KVCache:
         return BatchKVCache(self._specs, 1, self.capacities(length)).member(0)
+
+    def allocated(self) -> KVCache:
+        self.cache = self.cache or self._alone(0)
+        return self.cache
 
     def compact(self) -> None:
         if self.cache and self.cache.batch.batch_size > 1:
@@ -173,7 +179,7 @@ class HostState(State):
     def fork(self, length: int) -> "HostState":
         progress = self._progress.rewound(length)
         assert progress
-        twin = HostState(self._specs, self._rotations, self.rule)
+        twin = HostState(self._specs, self._rotations, self.rule, self._roomy)
         twin.load(progress, self._arrays(progress))
         twin.settle()
         return twin

@@ -3,10 +3,11 @@
 import warnings
 
 from everlite._backends.backend import Backend
-from everlite._backends.host import HostBackend
+from everlite._backends.builtin import BuiltinBackend
+from everlite._backends.fused import FusedBackend
 from everlite._backends.static import Embedder, StaticBackend, port_tensor
-from everlite._native import weight_cache
-from everlite._native.litert import CompiledModel
+from everlite._native import kernels, weight_cache
+from everlite._native.litert import CompiledModel, Selection
 from everlite._state.eviction import Rule
 from everlite._state.kv import bytes_of
 from everlite._state.ring import Ring
@@ -15,7 +16,7 @@ from everlite.common.errors import Error
 from everlite.common.pinned import FileChangedError
 from everlite.foreign import importing, placeholders
 from everlite.format.bundle import Bundle
-from everlite.format.manifest import EMBEDDER, GRAPH, Contents, Manifest
+from everlite.format.manifest import ATTENTION, EMBEDDER, GRAPH, Contents, Manifest
 from everlite.format.static import StaticGraph
 
 _OWN_BYTES = 100_000_000  # Python, LiteRT and the tokenizer
@@ -35,6 +36,13 @@ def require_memory(manifest: Contents, cache_bytes: int) -> None:
         )
 
 
+def kernels_for(manifest: Contents) -> str | None:
+    """The instruction set of the kernels that would run this model here; None for built-in operators."""
+    if isinstance(manifest, Manifest) and manifest.fused and set(manifest.fused.operators) <= {ATTENTION}:
+        return kernels.chosen()
+    return None
+
+
 def open_backend(bundle: Bundle[Manifest], rule: Rule, threads: int) -> Backend:
     manifest = bundle.manifest
     if manifest.static:
@@ -42,8 +50,17 @@ def open_backend(bundle: Bundle[Manifest], rule: Rule, threads: int) -> Backend:
     slots = [Ring.fitting(rule.context, rule.keep, spec.window).capacity(rule.context) for spec in manifest.states]
     require_memory(manifest, bytes_of(manifest.states, slots))
     bundle.check()
-    model = weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads)
-    return HostBackend(model, manifest, rule.context)
+    graph = bundle.folder / GRAPH
+    instruction_set = kernels_for(manifest)
+    if instruction_set and manifest.fused:
+        selection = Selection([*manifest.fused.signatures, "head"], kernels.StepTable(manifest.states, instruction_set))
+        model = weight_cache.compile_cached(graph, bundle.packed_folder, threads, selection=selection)
+        return FusedBackend(model, manifest, rule.context)
+    selection = Selection()
+    if manifest.fused:
+        selection = Selection([*manifest.signatures, "head", *["draft"] * bool(manifest.drafter)])
+    model = weight_cache.compile_cached(graph, bundle.packed_folder, threads, selection=selection)
+    return BuiltinBackend(model, manifest, rule.context)
 
 
 def _open_static(bundle: Bundle[Manifest], graph: StaticGraph, rule: Rule, threads: int) -> StaticBackend:

@@ -8,13 +8,14 @@ import ctypes
 import functools
 import importlib.util
 import sys
+from collections.abc import Callable
 from ctypes import byref, c_void_p
 from pathlib import Path
 
 from everlite.common import gate
 from everlite.common.errors import Error
 
-Handles = list[tuple[str, c_void_p]]  # each with its kind, such as "Model", in the order of creation
+Handles = list[tuple[Callable[[c_void_p], object], c_void_p]]  # each with what frees it, in the order of creation
 
 
 def library_path() -> Path:
@@ -54,8 +55,14 @@ def create(function: str, *arguments: object) -> c_void_p:
     return handle
 
 
+def destroyer(kind: str) -> Callable[[c_void_p], object]:
+    """For handles of a kind such as "Model"."""
+    function: Callable[[c_void_p], object] = getattr(library(), "LiteRtDestroy" + kind)
+    return function
+
+
 def destroy(handles: Handles) -> None:
     """Each leaves the list first, so an interrupt may leak one, but never frees one twice."""
     while handles:
-        kind, handle = handles.pop()
-        status_of("Destroy" + kind, handle)
+        free, handle = handles.pop()
+        gate.call(free, handle)

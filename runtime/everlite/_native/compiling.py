@@ -2,14 +2,16 @@
 
 import ctypes
 import functools
+import json
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
 
 import numpy as np
 
-from everlite._native import api, chatter
+from everlite._native import api, chatter, kernels
 from everlite._native.tensors import TensorType, zeros
 from everlite.common.arrays import Array
 
@@ -36,6 +38,17 @@ _EMPTY_GRAPH = bytes.fromhex(
 Signatures = dict[str, tuple[int, dict[str, TensorType], dict[str, TensorType]]]  # index, inputs, outputs
 
 _keep_payload = ctypes.CFUNCTYPE(None, c_void_p)(lambda _: None)  # Python owns the options' text
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What to prepare of a graph."""
+
+    signatures: Sequence[str] = ()  # none is all
+    step_table: kernels.StepTable | None = None  # if they need our own kernels
+
+
+EVERYTHING = Selection()
 
 
 class _EnvironmentOption(ctypes.Structure):
@@ -77,15 +90,16 @@ def _release(process: int, handles: api.Handles, borrowed: list[object]) -> None
 class Compilation:
     """One graph in one process. It is freed with the last reference, so never under a thread that is running it."""
 
-    def __init__(self, graph: Array, sizes: Mapping[int, int]) -> None:
+    def __init__(self, graph: Array, sizes: Mapping[int, int], selection: Selection = EVERYTHING) -> None:
         """LiteRT is given memory, since on Windows it cannot open a path that has letters outside ASCII."""
         self.process = os.getpid()
         self.handle = c_void_p()  # of the compiled model
         self._model = c_void_p()
         self._owned: api.Handles = []
-        self._borrowed: list[object] = [graph]  # LiteRT keeps only their addresses
+        self._borrowed: list[object] = [graph, selection]  # LiteRT keeps only their addresses
         self._graph = (c_void_p(graph.ctypes.data), c_size_t(graph.nbytes))
         self._sizes = sizes
+        self._selection = selection
         self.release = weakref.finalize(self, _release, self.process, self._owned, self._borrowed)
         self.release.atexit = False  # a later handler may still run it
 
@@ -113,7 +127,7 @@ class Compilation:
 
     def _own(self, kind: str, function: str, *arguments: object) -> c_void_p:
         handle = api.create(function, *arguments)
-        self._owned.append((kind, handle))
+        self._owned.append((api.destroyer(kind), handle))
         return handle
 
     def _environment(self) -> c_void_p:
@@ -139,8 +153,13 @@ class Compilation:
             cpu += f"weight_cache_file_descriptor = {os.dup(weight_cache)}\n"  # XNNPACK closes its copy
         for key in _CPU_KEYS:
             self._add_settings(options, key, cpu)
-        if not chatter.is_wanted():
-            self._add_settings(options, _RUNTIME_KEY, _ERRORS_TO_A_BUFFER)
+        runtime = "" if chatter.is_wanted() else _ERRORS_TO_A_BUFFER
+        if self._selection.signatures:
+            runtime += f"selected_signature_keys = {json.dumps(list(self._selection.signatures))}\n"
+        if runtime:
+            self._add_settings(options, _RUNTIME_KEY, runtime)
+        if self._selection.step_table:
+            kernels.register(self._selection.step_table, threads, options, self._owned)
         return options
 
     def _add_settings(self, options: c_void_p, key: bytes, toml: str) -> None:
@@ -159,4 +178,4 @@ def _draw_out_greeting() -> None:
     handle = c_void_p()
     chatter.without_greeting(functools.partial(holding_the_gil, *arguments, byref(handle)))
     if handle:
-        api.destroy([("CompiledModel", handle)])
+        api.destroy([(api.destroyer("CompiledModel"), handle)])

@@ -12,12 +12,12 @@ import numpy as np
 
 from everlite._native import api
 from everlite._native.api import library_path
-from everlite._native.compiling import Compilation, Signatures
+from everlite._native.compiling import EVERYTHING, Compilation, Selection, Signatures
 from everlite._native.tensors import Tensors, TensorType, zeros
 from everlite.common.errors import Error
 from everlite.common.pinned import PinnedFile
 
-__all__ = ["Call", "CompiledModel", "Tensors", "library_path", "zeros"]
+__all__ = ["Call", "CompiledModel", "Selection", "Tensors", "library_path", "zeros"]
 
 _RUN = "RunCompiledModel"
 
@@ -27,17 +27,22 @@ _fits = functools.lru_cache(64)(TensorType.fits)
 class _Graph:
     """A file and its compilation, which is made again in a forked child, and if the file is written again."""
 
-    def __init__(self, file: PinnedFile, threads: int, packed: Path | None, sizes: Mapping[int, int]) -> None:
+    def __init__(
+        self, file: PinnedFile, threads: int, packed: Path | None, sizes: Mapping[int, int], selection: Selection
+    ) -> None:
         self.file = file
         self.compilation: Compilation | None = None
         self._threads = threads
         self._packed = packed
         self._sizes = sizes
+        self._selection = selection
         self._rewrites = 0
 
     def compile(self, weight_cache: int | None = None) -> Compilation:
         self.compilation = None
-        compilation = Compilation(np.frombuffer(self.file.map(writable=bool(self._sizes)), np.uint8), self._sizes)
+        graph = np.frombuffer(self.file.map(writable=bool(self._sizes)), np.uint8)
+        compilation = Compilation(graph, self._sizes, self._selection)
+        del graph  # a traceback would keep it mapped
         try:
             with ExitStack() as stack:
                 if self._packed:
@@ -67,6 +72,7 @@ class CompiledModel:
         threads: int,
         weight_cache: int | Path | None = None,
         sizes: Mapping[int, int] | None = None,
+        selection: Selection = EVERYTHING,
     ) -> None:
         """`weight_cache` is an open, empty file for XNNPACK to fill with packed weights, or the path of a full one.
 
@@ -78,7 +84,8 @@ class CompiledModel:
         if isinstance(weight_cache, Path):
             packed = weight_cache
             weight_cache = None
-        graph = _Graph(file, threads, packed, sizes or {})
+        graph = _Graph(file, threads, packed, sizes or {}, selection)
+        self.step_table = selection.step_table
         self.signatures: Signatures = file.unchanged(lambda: graph.compile(weight_cache).signatures())
         self._open = [graph]  # closing only drops this reference, and a run holds one of its own
         self._on_close = ExitStack()

@@ -86,7 +86,7 @@ class Tensors:
         for index, name in enumerate(names):
             address = c_void_p(start + index * stack.strides[0])
             self.handles[name] = api.create("CreateTensorBufferFromHostMemory", ranked, address, size, None)
-            owned.append(("TensorBuffer", self.handles[name]))
+            owned.append((api.destroyer("TensorBuffer"), self.handles[name]))
 
     @classmethod
     def zeros(

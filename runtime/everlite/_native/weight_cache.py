@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from everlite._native import litert
+from everlite._native.compiling import EVERYTHING, Selection
 from everlite.common import files, machine
 from everlite.common.pinned import FileChangedError, PinnedFile
 from everlite.format.bundle import open_bundle
@@ -90,6 +91,7 @@ def compile_cached(
     threads: int,
     warm_up: Callable[[litert.CompiledModel], None] = lambda _: None,
     sizes: Mapping[int, int] | None = None,
+    selection: Selection = EVERYTHING,
 ) -> litert.CompiledModel:
     """Compiles a bundle's graph, and refuses any but the one whose hash `folder` is named after.
 
@@ -103,7 +105,7 @@ def compile_cached(
 
     def compile_with(weight_cache: int | Path | None) -> litert.CompiledModel:
         nonlocal warmed
-        model = litert.CompiledModel(file, threads, weight_cache, sizes)
+        model = litert.CompiledModel(file, threads, weight_cache, sizes, selection)
         try:
             if not warmed:
                 warm_up(model)

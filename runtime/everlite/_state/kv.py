@@ -1,10 +1,12 @@
 """The memory that holds keys and values. LiteRT reads it in place."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from everlite._native import kernels
 from everlite._native.litert import zeros
 from everlite.common.arrays import Array
 from everlite.format.layout import SMALLEST_SCALE
@@ -22,6 +24,10 @@ class KVGroup:
 
     values: Array  # [2 * layers, heads, slots, head size], always finite
     scales: Array | None  # [2 * layers, heads, slots], for int8
+
+    @functools.cached_property
+    def for_kernels(self) -> kernels.Cache:
+        return kernels.Cache(self.values, self.scales)
 
     def write(self, slot: int, rows: Array) -> None:
         """rows: float32 [keys, or keys then values; heads; rows; head size]."""

@@ -10,7 +10,10 @@ from everlite.format.layout import MASK_VALUE
 
 SPARE_SLOTS = 32  # beyond a sliding window, so that this many rows can be written without touching it
 _BUCKET_SLOTS = 64
-_FEWEST_SLOTS = 16
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,13 @@ class Ring:
     def used(self, length: int) -> int:
         return min(length, self.keep + self.size)
 
-    def capacity(self, length: int) -> int:
-        """Slots to allocate. Each change costs a copy and a change of shape, so it grows a bucket at a time."""
-        return max(_FEWEST_SLOTS, -(-self.used(length) // _BUCKET_SLOTS) * _BUCKET_SLOTS)
+    def capacity(self, length: int, roomy: bool = False) -> int:
+        """Slots to allocate. Growing costs a copy, so it adds a bucket at a time, or if `roomy` up to a quarter."""
+        used = self.used(max(length, 1))
+        bucket = _BUCKET_SLOTS
+        if roomy:
+            bucket = max(bucket, (1 << used.bit_length()) // 8)
+        return min(_round_up(used, bucket), _round_up(self.slots, _BUCKET_SLOTS))
 
     def runs(self, start: int, stop: int) -> list[tuple[int, int, int]]:
         """Tokens start..stop as (first token, first slot, count). A later run may overwrite an earlier one."""
@@ -79,7 +86,7 @@ class Ring:
         mask[...] = np.where(sees, 0, MASK_VALUE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RowTree:
     """How the rows of a step follow one another."""
 

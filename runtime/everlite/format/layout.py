@@ -95,7 +95,7 @@ class CacheLayout:
         return [None if layer.rotary is None else self.rotaries[layer.rotary] for layer in self.layers]
 
     @property
-    def banks(self) -> dict[int | None, list[int]]:
+    def layers_by_window(self) -> dict[int | None, list[int]]:
         """Window -> the layers that have it. They share one mask and one number of slots."""
         by_window: dict[int | None, list[int]] = {}
         for index, layer in enumerate(self.layers):

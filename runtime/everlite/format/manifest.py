@@ -25,6 +25,10 @@ DRAFT_TOKENS = "draft_tokens.npy"
 PREDECESSORS = "predecessors.npy"
 SUCCESSORS = "successors.npy"
 
+ATTENTION = "everlite.attention"  # a custom operator
+FUSED_STEP = "fused_step"
+FUSED_DRAFT = "fused_draft"
+
 RATE = 16_000  # samples in a second
 HOP = 160  # samples in a mel frame
 SUBSAMPLING = 8  # mel frames in an encoder frame
@@ -78,6 +82,14 @@ class TurnFormat:
     trim: bool  # whether a message loses the white space around it
 
 
+@dataclass(frozen=True)
+class Fused:
+    """Signatures that need our own kernels. A runtime that lacks one of their operators runs the others."""
+
+    signatures: list[str]
+    operators: list[str]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Contents:
     """What every kind of manifest has."""
@@ -116,6 +128,7 @@ class Manifest(Contents):
     captures: list[int] | None = None  # the layers whose outputs each step returns
     drafter: Drafter | None = None
     static: StaticGraph | None = None  # in place of `signatures`, for another exporter's graph
+    fused: Fused | None = None
     learnt_positions: bool = False  # format 2: a step also takes `positions`, and no token can be evicted
 
     def __post_init__(self) -> None:

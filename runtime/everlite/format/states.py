@@ -52,7 +52,7 @@ def kv_states(cache: CacheLayout, prefix: str) -> list[KVSpec]:
     rotaries = cache.by_layer
     return [
         KVSpec(prefix, index, cache.dtype, cache.heads, cache.head_size, window, layers, [rotaries[i] for i in layers])
-        for index, (window, layers) in enumerate(cache.banks.items())
+        for index, (window, layers) in enumerate(cache.layers_by_window.items())
     ]
 
 

@@ -1,0 +1,94 @@
+"""Signatures whose attention is everlite's own kernel. They take no mask and no cache: the runtime tells it those."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from everlite.common.arrays import Array
+from everlite.format.layout import DRAFTER, CacheLayout, Drafter, Rotary, Signature
+from everlite.format.manifest import ATTENTION, FUSED_DRAFT, FUSED_STEP, Fused
+from everlite_export import _ops as ops
+from everlite_export._ops.network import POSITIONS, TextNetwork
+from everlite_export._targets import cpu
+from everlite_export._targets.lowering import Lowering, Weights
+from everlite_export._tflite.graph import Graph, Tensor
+
+_ANY_ROWS = Signature(sessions=1, rows=None)  # only the kernel knows whose they are
+_NO_NORM = -1.0
+
+
+@dataclass(frozen=True)
+class _Heads:
+    """Queries or keys, as what the kernel is given and what it does to that."""
+
+    source: ops.Node
+    epsilon: float
+    gains: Array
+
+
+def _peeled(node: ops.Node, head_dim: int, rotary: Rotary | None) -> _Heads:
+    """Leaves the kernel a rotation, the gains before it, and an RMS norm of each head before those."""
+    if rotary:
+        node = node.inputs[0]
+    gains = np.ones(node.width, np.float32)
+    if isinstance(node, ops.Scale):
+        gains = node.factors.astype(np.float32)
+        node = node.inputs[0]
+    if isinstance(node, ops.RMSNorm) and not isinstance(node, ops.LayerNorm) and node.size == head_dim:
+        return _Heads(node.inputs[0], node.eps, gains)
+    return _Heads(node, _NO_NORM, gains)
+
+
+def _common_rotary(node: ops.Attend) -> Rotary | None:
+    q, k, _ = node.inputs
+    if isinstance(q, ops.Rope) and isinstance(k, ops.Rope) and q.rotary == k.rotary:
+        return q.rotary if q.head_dim == k.head_dim == node.head_dim else None
+    return None
+
+
+class FusedState(cpu.HostState):
+    def __init__(self, graph: Graph, layout: CacheLayout, signature: Signature, prefix: str, first_state: int) -> None:
+        """`first_state` is the index, among the manifest's states, of this layout's first."""
+        super().__init__(graph, layout, signature, prefix)
+        self._places = {
+            layer: (first_state + state, at)
+            for state, layers in enumerate(layout.layers_by_window.values())
+            for at, layer in enumerate(layers)
+        }
+
+    def cache_positions(self) -> Tensor:
+        ids = self.ids(POSITIONS)
+        return self.graph.apply("CAST", [ids], ids.shape, dtype="float32").reshape(-1, 1)
+
+    def lower_attend(self, layer_index: int, node: ops.Attend, values: Mapping[ops.Node, Tensor]) -> Tensor:
+        g = self.graph
+        rotary = _common_rotary(node)
+        q, k = (_peeled(source, node.head_dim, rotary) for source in node.inputs[:2])
+        sources = [values[source] for source in (q.source, k.source, node.inputs[2])]
+        matrices, columns = zip(*(source.columns_of or (source, 0) for source in sources), strict=True)
+        settings = struct.pack("<5i2f", *self._places[layer_index], *columns, q.epsilon, k.epsilon)
+        constants = np.frombuffer(settings, np.int32), q.gains, k.gains
+        inputs = [*matrices, *(g.constant(constant[None]) for constant in constants)]
+        if rotary:
+            inputs += self.angles(self.layout.rotaries.index(rotary))
+        return g.apply(ATTENTION, inputs, sources[0].shape)
+
+    def finish(self) -> None:
+        """The kernel hands the new rows to the runtime itself."""
+
+
+def lower(network: TextNetwork, weights: Weights, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
+    lowering = Lowering(FUSED_STEP, network, weights)
+    graphs = [cpu.lower_step(lowering, network, FusedState(lowering.graph, layout, _ANY_ROWS, "", 0), drafter)]
+    if drafter:
+        lowering = Lowering(FUSED_DRAFT, network, weights)
+        signature = cpu.draft_signature(drafter)
+        state = FusedState(lowering.graph, drafter.cache, signature, DRAFTER, len(layout.layers_by_window))
+        graphs.append(cpu.lower_draft(lowering, network, state))
+    return graphs
+
+
+def describe(graphs: list[Graph]) -> Fused:
+    return Fused([graph.name for graph in graphs], [ATTENTION])

@@ -1,0 +1,77 @@
+"""Runs the signatures whose attention is our own kernel, which reads each sequence's KV cache wherever it is."""
+
+import functools
+
+import numpy as np
+
+from everlite._backends.backend import Capabilities, Step
+from everlite._backends.host import KEPT_SHAPES, HostBackend, RowBuffers, host_state
+from everlite._backends.host_state import HostState
+from everlite._native import kernels
+from everlite._native.litert import Call, CompiledModel
+from everlite._state.eviction import Rule
+from everlite._state.ring import Ring, RowTree
+from everlite.common.arrays import Array
+from everlite.format.layout import DRAFTER
+from everlite.format.manifest import FUSED_DRAFT, FUSED_STEP, Manifest
+
+_BATCH_ROWS = (1, 4, 8, 16)
+_KEPT_TREES = 64
+
+
+@functools.lru_cache(_KEPT_TREES)
+def _own_rows(tree: RowTree, window: int | None) -> kernels.OwnRows:
+    mask = np.empty(tree.sees.shape, np.float32)
+    Ring(0, 0, window).fill_own(mask, tree)
+    return kernels.OwnRows(tree.depths, mask)
+
+
+class _Binding:
+    def __init__(self, model: CompiledModel, manifest: Manifest, rows: int, drafting: bool) -> None:
+        self.buffers = RowBuffers(manifest, rows, drafting)
+        self.call: Call = model.bind(FUSED_DRAFT if drafting else FUSED_STEP, self.buffers.tensors)
+        self.new_rows: list[Array | None] = []  # for each state that the signature reads
+        for spec in manifest.states:
+            if (spec.prefix == DRAFTER) != drafting:
+                self.new_rows.append(None)
+            elif drafting:  # a block's rows are never committed
+                self.new_rows.append(np.zeros((rows, 2 * len(spec.layers), spec.heads, spec.head_size), np.float32))
+            else:
+                self.new_rows.append(self.buffers.outputs[f"new_{spec.name}"])
+        self.states = [index for index, new in enumerate(self.new_rows) if new is not None]
+
+
+class FusedBackend(HostBackend):
+    """A batch needs no padding and no gathering, and no shape in the graph depends on the length of a cache."""
+
+    def __init__(self, model: CompiledModel, manifest: Manifest, context: int, first_position: int = 0) -> None:
+        super().__init__(model, manifest, context, first_position)
+        assert model.step_table
+        self._table = model.step_table
+        self._bind = functools.lru_cache(KEPT_SHAPES)(functools.partial(_Binding, model, manifest))
+        self.kernels = self._table.instruction_set
+        self.capabilities = Capabilities(_BATCH_ROWS, tree_masks=True, hidden_states=True, logits_of_all_rows=True)
+
+    def new_state(self, rule: Rule) -> HostState:
+        return HostState(self._specs, self._rotations, rule, roomy=True)
+
+    def _call(self, steps: list[Step], count: int, drafting: bool) -> tuple[RowBuffers, list[int]]:
+        rows = len(steps) * count
+        binding = self._bind(rows, drafting)
+        self._table.resize(rows, len(steps), binding.new_rows)
+        firsts = list(range(0, rows, count))
+        parts = []  # they own what the table points to
+        for index, step in enumerate(steps):
+            state = host_state(step.sequence)
+            progress = state.progress
+            groups = state.allocated().groups
+            tree = self._fill_rows(binding.buffers, firsts[index], step)
+            for group in binding.states:
+                spec = self._specs[group]
+                own = _own_rows(self._own_tree(spec, tree), spec.window)
+                runs = state.rings[group].visible(progress.length, progress.dropped)
+                parts.append(kernels.Part(groups[group].for_kernels, firsts[index], progress.length, own, runs))
+                self._table.describe(group, index, parts[-1])
+        binding.call()
+        self._table.require_success()
+        return binding.buffers, firsts

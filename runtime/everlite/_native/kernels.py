@@ -1,0 +1,186 @@
+"""Our own kernels, which runtime/kernels builds into a library beside this file. kernels.h has the structures."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from ctypes import c_char_p, c_int, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from everlite._native import api
+from everlite.common.arrays import Array
+from everlite.common.errors import Error
+from everlite.format.states import KVSpec
+
+VARIABLE = "EVERLITE_KERNELS"
+PLAIN = "plain"
+_ABI = 1
+_MOST_RUNS = 3
+_STATE_FIELDS = 7
+_SEQUENCE_FIELDS = 10 + 3 * _MOST_RUNS
+_OUT_OF_MEMORY = 2
+_LITERT_FUNCTIONS = ("AddCustomOpKernelOption", "GetTensorBufferHostMemory", "GetTensorBufferTensorType")
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    found = ctypes.CDLL(str(path))
+    if found.everlite_abi() != _ABI:
+        raise OSError(f"{path} is from another version of everlite")
+    found.everlite_instruction_set.restype = c_char_p
+    found.everlite_create.restype = c_void_p
+    found.everlite_create.argtypes = [c_void_p, c_int, c_int]
+    return found
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """A checkout may hold builds for several processors."""
+    for path in sorted(Path(__file__).parent.glob(f"kernels-{sys.platform}-*")):
+        with suppress(OSError):
+            return open_library(path)
+    return None
+
+
+def instruction_sets(found: ctypes.CDLL | None) -> list[str]:
+    """Those that this processor has, the fastest first."""
+    names: list[str] = []
+    while found and found.everlite_instruction_set(len(names)):
+        names.append(found.everlite_instruction_set(len(names)).decode())
+    return names
+
+
+def chosen() -> str | None:
+    """The instruction set to use, or None for built-in operators. Those are faster than plain C."""
+    names = instruction_sets(library())
+    wanted = os.environ.get(VARIABLE) or "auto"
+    if wanted == "auto":
+        return next((name for name in names if name != PLAIN), None)
+    if wanted == "off":
+        return None
+    if wanted not in names:
+        raise Error(f"{VARIABLE} is {wanted!r:.40}; here it can be {', '.join(['auto', 'off', *names])}")
+    return wanted
+
+
+def _require(holds: bool, what: str) -> None:
+    if not holds:
+        raise ValueError(f"the kernels cannot take {what}")
+
+
+def address_of(array: Array, dtype: type, shape: Sequence[int]) -> int:
+    """The caller must keep the array for as long as the address is in use."""
+    _require(array.dtype == dtype and array.shape == tuple(shape) and array.flags.c_contiguous, "this array")
+    return int(array.ctypes.data)
+
+
+class Cache:
+    """One sequence's slots for one state."""
+
+    def __init__(self, values: Array, scales: Array | None) -> None:
+        """values: [2 * layers, heads, slots, head size]. scales: [2 * layers, heads, slots], for int8."""
+        tensors, heads, slots, head_size = values.shape
+        self.form = tensors // 2, heads, head_size, scales is not None
+        self.slots = slots
+        self.fields = [address_of(values[0], np.float32 if scales is None else np.int8, values.shape[1:])]
+        self.fields += [values.strides[0], 0, 0, slots]
+        if scales is not None:
+            _require(len(scales) == tensors, "these scales")
+            self.fields[2:4] = address_of(scales[0], np.float32, (heads, slots)), scales.strides[0]
+        self._arrays = values, scales
+
+
+class OwnRows:
+    """How one sequence's rows of a step stand to each other."""
+
+    def __init__(self, depths: Array, mask: Array) -> None:
+        """depths: [rows], positions after the first row's. mask: [rows, rows], added to the scores."""
+        self.count = len(depths)
+        self._depths = depths.astype(np.int64)
+        self._mask = mask
+        self.fields = [self._depths.ctypes.data, address_of(mask, np.float32, (self.count, self.count))]
+
+
+class Part(NamedTuple):
+    """One sequence's part of a step, for one state."""
+
+    cache: Cache
+    first_row: int
+    position: int  # of the first row
+    own: OwnRows
+    runs: list[tuple[int, int, int]]  # what the rows see of the cache, as (position, slot, count)
+
+
+class StepTable:
+    """Tells the kernels about the next run. It checks every shape and bound, and keeps alive all that it points to."""
+
+    def __init__(self, specs: Sequence[KVSpec], instruction_set: str) -> None:
+        self.instruction_set = instruction_set
+        self._specs = specs
+        self._forms = [(len(spec.layers), spec.heads, spec.head_size, spec.dtype == "int8") for spec in specs]
+        self._states = np.zeros((len(specs), _STATE_FIELDS), np.int64)
+        self._states[:, :5] = [[*form, spec.window or 0] for form, spec in zip(self._forms, specs, strict=True)]
+        self._step = np.array([0, 0, 0, len(specs), self._states.ctypes.data], np.int64)
+        self.address = int(self._step.ctypes.data)
+        self._shape: object = None
+        self._rows = 0
+        self._sequences = np.zeros((0, 0, _SEQUENCE_FIELDS), np.int64)
+        self._new_rows: Sequence[Array | None] = []
+
+    def resize(self, rows: int, sequences: int, new_rows: Sequence[Array | None]) -> None:
+        """new_rows: for each state that the signature reads, float32 [rows, 2 * layers, heads, head size]."""
+        shape = rows, sequences, id(new_rows)
+        if shape == self._shape:
+            return
+        self._shape = None
+        self._step[1:3] = rows, sequences
+        self._rows = rows
+        self._new_rows = new_rows
+        self._sequences = np.zeros((len(self._specs), sequences, _SEQUENCE_FIELDS), np.int64)
+        for index, (new, (layers, heads, head_size, _)) in enumerate(zip(new_rows, self._forms, strict=True)):
+            address = 0 if new is None else address_of(new, np.float32, (rows, 2 * layers, heads, head_size))
+            self._states[index, 5:] = address, self._sequences[index].ctypes.data
+        self._shape = shape
+
+    def describe(self, state: int, index: int, part: Part) -> None:
+        """The caller must keep `part` until the run has ended."""
+        cache, first_row, position, own, runs = part
+        _require(cache.form == self._forms[state], "a cache of another shape")
+        _require(0 <= first_row <= self._rows - own.count, "rows outside the step")
+        fields = [*cache.fields, first_row, own.count, position, *own.fields]
+        for first, slot, count in runs:
+            _require(0 <= slot <= slot + count <= cache.slots, "slots outside the cache")
+            fields += first, slot, count
+        self._sequences[state, index] = fields + [0] * (_SEQUENCE_FIELDS - len(fields))
+        self._step[0] = 0
+
+    def require_success(self) -> None:
+        status = self._step[0]
+        if status == _OUT_OF_MEMORY:
+            raise MemoryError
+        if status:
+            raise Error("the graph and its manifest disagree about attention; export the model again")
+
+
+def create_context(found: ctypes.CDLL, table: StepTable, threads: int) -> c_void_p:
+    """Threads and scratch memory, for `everlite_destroy` to free."""
+    context = found.everlite_create(table.address, instruction_sets(found).index(table.instruction_set), threads)
+    if not context:
+        raise MemoryError
+    return c_void_p(context)
+
+
+def register(table: StepTable, threads: int, options: c_void_p, owned: api.Handles) -> None:
+    """Adds the operators to LiteRT's options. Their context joins `owned`."""
+    found = library()
+    assert found
+    context = create_context(found, table, threads)
+    owned.append((found.everlite_destroy, context))
+    functions = [getattr(api.library(), "LiteRt" + name) for name in _LITERT_FUNCTIONS]
+    status = found.everlite_register(context, options, *functions)
+    if status:
+        raise api.failure(_LITERT_FUNCTIONS[0], status)

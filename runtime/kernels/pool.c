@@ -1,0 +1,114 @@
+#include "pool.h"
+
+#include "system.h"
+
+#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_SEQ_CST)
+#define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_SEQ_CST)
+#define FETCH_ADD(place, value) __atomic_fetch_add(&(place), value, __ATOMIC_SEQ_CST)
+#define EXCHANGE(place, value) __atomic_exchange_n(&(place), value, __ATOMIC_SEQ_CST)
+
+typedef struct {
+  int64_t next;  // its share of the tasks; neighbouring tasks read neighbouring memory
+  int64_t end;
+  Pool *pool;
+  int index;
+  int asleep;  // whether it needs a post
+  Thread thread;
+  Semaphore wake;
+  char padding[64];  // keeps the counters in cache lines of their own
+} Worker;
+
+struct Pool {
+  int threads;
+  int started;  // workers, with the caller
+  int stopping;
+  int open;    // how many workers the job has; 0 between jobs
+  int inside;  // helpers that may be reading the job
+  TaskFunction function;
+  const void *job;
+  Worker workers[];
+};
+
+static void take_tasks(Pool *pool, int index, int workers) {
+  for (int turn = 0; turn < workers; turn++) {
+    Worker *owner = &pool->workers[(index + turn) % workers];
+    for (int64_t task = FETCH_ADD(owner->next, 1); task < owner->end; task = FETCH_ADD(owner->next, 1)) {
+      pool->function(pool->job, task, index);
+    }
+  }
+}
+
+// It never spins: between our operators, the cores belong to XNNPACK's threads.
+static void help(void *argument) {
+  Worker *worker = argument;
+  Pool *pool = worker->pool;
+  for (;;) {
+    semaphore_wait(&worker->wake);
+    STORE(worker->asleep, 1);
+    if (LOAD(pool->stopping)) return;
+    FETCH_ADD(pool->inside, 1);
+    int workers = LOAD(pool->open);
+    if (worker->index < workers) take_tasks(pool, worker->index, workers);
+    FETCH_ADD(pool->inside, -1);
+  }
+}
+
+static int start_helper(Pool *pool) {
+  Worker *worker = &pool->workers[pool->started];
+  worker->pool = pool;
+  worker->index = pool->started;
+  worker->asleep = 1;
+  worker->thread = (Thread){.run = help, .argument = worker};
+  if (!semaphore_create(&worker->wake)) return 0;
+  if (!thread_start(&worker->thread)) {
+    semaphore_destroy(&worker->wake);
+    return 0;
+  }
+  pool->started++;
+  return 1;
+}
+
+Pool *pool_create(int threads) {
+  Pool *pool = calloc(1, sizeof(Pool) + threads * sizeof(Worker));
+  if (!pool) return NULL;
+  pool->threads = threads;
+  pool->started = 1;
+  return pool;
+}
+
+void pool_destroy(Pool *pool) {
+  STORE(pool->stopping, 1);
+  for (int index = 1; index < pool->started; index++) {
+    Worker *worker = &pool->workers[index];
+    semaphore_post(&worker->wake);
+    thread_join(&worker->thread);
+    semaphore_destroy(&worker->wake);
+  }
+  free(pool);
+}
+
+void pool_run(Pool *pool, TaskFunction function, const void *job, int64_t tasks, int64_t threads) {
+  if (threads > tasks) threads = tasks;
+  while (pool->started < threads && pool->started < pool->threads) {
+    if (!start_helper(pool)) pool->threads = pool->started;
+  }
+  int workers = threads < pool->started ? (int)threads : pool->started;
+  if (workers < 2) {
+    for (int64_t task = 0; task < tasks; task++) function(job, task, 0);
+    return;
+  }
+  pool->function = function;
+  pool->job = job;
+  for (int index = 0; index < workers; index++) {
+    pool->workers[index].next = tasks * index / workers;
+    pool->workers[index].end = tasks * (index + 1) / workers;
+  }
+  STORE(pool->open, workers);
+  for (int index = 1; index < workers; index++) {
+    Worker *worker = &pool->workers[index];
+    if (EXCHANGE(worker->asleep, 0)) semaphore_post(&worker->wake);
+  }
+  take_tasks(pool, 0, workers);
+  STORE(pool->open, 0);
+  while (LOAD(pool->inside)) thread_yield();
+}
