@@ -2,9 +2,33 @@ load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
 
 package(default_visibility = ["//visibility:public"])
 
+# The runtime looks for the library beside its own code. The flags are those of tools/build_kernels.py.
+cc_binary(
+    name = "runtime/everlite/_native/kernels-bazel.so",
+    srcs = glob(["runtime/kernels/*"]),
+    copts = [
+        "-O3",
+        "-std=gnu11",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fvisibility=hidden",
+    ],
+    linkopts = [
+        "-lm",
+        "-pthread",
+    ],
+    linkshared = True,
+)
+
+alias(
+    name = "kernels",
+    actual = "runtime/everlite/_native/kernels-bazel.so",
+)
+
 py_library(
     name = "everlite_runtime",
     srcs = glob(["runtime/everlite/**/*.py"]),
+    data = [":kernels"],
     imports = ["runtime"],
     deps = [
         "@pypi//ai_edge_litert",

@@ -1,10 +1,12 @@
 """An ARM64 Debian with Python, a JVM and everlite's dependencies, to run under qemu as one of three processors."""
 
 import compileall
+import functools
 import os
 import tomllib
 from pathlib import Path
 
+import build_kernels
 from fetch import ROOT, cached, pip, unpack_debs
 
 _BASE = "fp asimd evtstrm crc32 cpuid"
@@ -14,7 +16,7 @@ PROCESSORS = {
     "cortex-a72": ("0xd08", _BASE),
     "cortex-a76": ("0xd0b", f"{_BASE} aes pmull sha1 sha2 atomics fphp asimdhp asimdrdm lrcpc dcpop asimddp"),
 }
-_PACKAGES = ["python3.11", "libstdc++6", "openjdk-17-jre-headless"]
+_PACKAGES = ["python3.11", "libasan8", "libstdc++6", "openjdk-17-jre-headless"]
 _PLATFORMS = ["manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64"]
 
 
@@ -54,7 +56,14 @@ def emulated(processor: str, program: str, **environment: object) -> list[str]:
     return ["qemu-aarch64", "-L", str(_root(processor)), "-cpu", processor, *settings, str(_system() / program)]
 
 
-def python(processor: str) -> list[str]:
+@functools.cache
+def _build_kernels() -> None:
+    build_kernels.build("linux-aarch64", build_kernels.PACKAGE)
+
+
+def python(processor: str, **environment: object) -> list[str]:
     """With everlite from this checkout."""
+    _build_kernels()
     path = os.pathsep.join(map(str, [_wheels(), *(ROOT / name for name in ("runtime", "export", "cli"))]))
-    return [*emulated(processor, "usr/bin/python3.11", PYTHONPATH=path, PYTHONHOME=_system() / "usr"), "-s"]
+    environment |= {"PYTHONPATH": path, "PYTHONHOME": _system() / "usr"}
+    return [*emulated(processor, "usr/bin/python3.11", **environment), "-s"]

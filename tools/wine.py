@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fetch import ROOT, cached, pip, run
+from wheels import build_wheel
 
 _PYTHON = "python=3.11"
 _PLATFORMS = ["win_amd64"]
@@ -66,8 +66,7 @@ class Windows:
 def windows(folder: Path) -> Iterator[Windows]:
     """A new Windows 10 in an empty folder, with a wheel built from this checkout. Its programs end with the block."""
     python = _python()
-    run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT)
-    pip("install", _PLATFORMS, "--no-deps", "--target", folder / "site", *folder.glob("*.whl"))
+    pip("install", _PLATFORMS, "--no-deps", "--target", folder / "site", build_wheel("win32-amd64", folder))
     inherited = {name: os.environ[name] for name in ("HOME", "PATH") if name in os.environ}
     environment = inherited | _SETTINGS
     environment["LC_ALL"] = "C.UTF-8"  # how Wine reads the host's file names; Windows' code page is then 1252

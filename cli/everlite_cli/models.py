@@ -1,7 +1,8 @@
 """The flags and steps that every command which loads a model shares."""
 
 import os
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from absl import flags
 
 import everlite
 import everlite_export
+from everlite.common import home
 
 _DRAFTS = ("auto", "off", "ngram", "dflash")
 _COMMAND_FOR_KIND = {"text": "run", "speech": "transcribe"}
@@ -101,4 +103,19 @@ def load(model: str, values: flags.FlagValues, **changes: Any) -> everlite.Model
     if values.checkpoint and os.path.isfile(model):  # noqa: PTH113
         settings["rotary"] = everlite_export.rotary_settings(values.checkpoint)
     loaded: everlite.Model = everlite.load(of_kind("text", model, values.tokenizer, revision), **settings)
+    _mention_faster_export(loaded.path)
     return loaded
+
+
+def _mention_faster_export(folder: Path) -> None:
+    """Once for each installed model that has no fused signatures. Saved sessions name its hash, so it stays."""
+    names = [name for name, installed in home.model_folders().items() if installed == folder]
+    info = everlite.describe_bundle(folder)
+    if not names or info.fused or "importer" in info.options:
+        return
+    notes = home.home() / "mentioned"
+    with suppress(OSError):  # it has been said, or there is nowhere to note that
+        notes.mkdir(exist_ok=True)
+        (notes / "+".join(folder.parts[-3:])).touch(exist_ok=False)
+        remedy = f"`everlite rm {names[0]}` and a new export give a faster one, which cannot restore its saved sessions"
+        print(f"{names[0]} was exported without fused kernels; {remedy}.", file=sys.stderr)

@@ -1,6 +1,7 @@
 """Language and speech models on LiteRT, for as long as the stream lasts. Only the names listed here are public."""
 
 from everlite import kv_utils
+from everlite._api.describing import describe_bundle
 from everlite._api.load import load
 from everlite._api.model import Model
 from everlite._api.options import Options
@@ -16,7 +17,7 @@ from everlite.common.errors import ContextFullError, ContextWarning, Error, Queu
 from everlite.common.text_files import read_text
 from everlite.foreign.importing import import_model
 from everlite.format.bundle import find_bundle
-from everlite.format.catalog import BundleInfo, describe_bundle, list_bundles, remove_bundle
+from everlite.format.catalog import BundleInfo, list_bundles, remove_bundle
 from everlite.format.layout import Rotary
 from everlite.text.sampling import Logprobs
 from everlite.text.tokenizer import Tokenizer

@@ -20,13 +20,13 @@ from support.reference import Reference
 KEEP = 3
 DROP = 7
 IDS = tiny.tokens(3 * LENGTH + 70)
-KINDS = ["host", "host with windows", "static", "static with no rotary settings"]
+KINDS = ["fused", "fused with windows", "built-in", "built-in with windows", "static", "static with no rotary settings"]
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def subject(request, make, tmp_path_factory):
     kind = request.param
-    made = make(**tiny.FAMILIES["gemma3"]) if kind == "host with windows" else make()
+    made = make(**tiny.FAMILIES["gemma3"]) if kind.endswith("windows") else make()
     folder = tmp_path_factory.mktemp("backend")
     path = made.bundle
     options = {}
@@ -35,7 +35,11 @@ def subject(request, make, tmp_path_factory):
     if kind == "static with no rotary settings":
         path = foreign.tflite(folder / "model.tflite", foreign.graphs(made.checkpoint))
         options["tokenizer"] = made.checkpoint
-    with everlite.load(path, LENGTH, KEEP, DROP, threads=1, **options) as model:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EVERLITE_KERNELS", "off" if kind.startswith("built-in") else "auto")
+        model = everlite.load(path, LENGTH, KEEP, DROP, threads=1, **options)
+    assert (model.kernels != "built-in") == kind.startswith("fused")
+    with model:
         yield Subject(model._engine, made, rereads="tokenizer" in options)
 
 

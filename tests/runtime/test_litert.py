@@ -54,6 +54,10 @@ def test_everything_but_the_lookup_runs_in_one_xnnpack_partition(make, weights):
     )  # a look-up for each kind of step; four signatures
 
 
+def test_the_fused_signature_leaves_xnnpack_only_for_attention(make):
+    assert outside_xnnpack(make("int8", num_hidden_layers=7).bundle, fused=True) == (1 + 7, 1 + 7)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_thread_count_reaches_xnnpack(bundle):
     def threads():

@@ -5,11 +5,13 @@ import pytest
 from everlite._native import api, litert
 
 
-def outside_xnnpack(bundle):
+def outside_xnnpack(bundle, fused=False):
     """LiteRT's own counts of the operators that XNNPACK did not take, and of the pieces that it took the rest in."""
     if not hasattr(api.library(), "LiteRtCompiledModelGetDelegationMetrics"):
         pytest.skip("LiteRT reports delegation from 2.4 on")
-    model = litert.CompiledModel(bundle / "model.tflite", 1)
+    path = bundle / "model.tflite"
+    names = [name for name in litert.CompiledModel(path, 1).signatures if name.startswith("fused_") == fused]
+    model = litert.CompiledModel(path, 1, selection=litert.Selection(names))
     metrics = api.create("CompiledModelGetDelegationMetrics", model.handle)
     xnnpack = api.create("GetDelegationMetricsAccelerator", metrics, ctypes.c_size_t(0))
     total, taken, pieces = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()

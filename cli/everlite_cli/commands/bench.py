@@ -54,6 +54,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
             "decode_rate": round(statistics.median(s.decode_rate for s in runs), 1),
             "evictions": runs[0].evictions,
             "threads": model.threads,
+            "kernels": model.kernels,
         }
         for length, runs in results.items()
     ]

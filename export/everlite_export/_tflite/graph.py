@@ -117,7 +117,8 @@ class Graph:
 
     def pruned(self) -> tuple[list[Operator], list[Tensor]]:
         """The operators that the outputs depend on, and the tensors that they and the signature use."""
-        needed, operators = set(self.outputs), []
+        needed = set(self.outputs)
+        operators = []
         for operator in reversed(self.operators):
             if operator.output in needed:
                 operators.append(operator)
@@ -190,8 +191,11 @@ class Graph:
         """Python's `x[start:stop]` along one axis. The other axes stay whole, whatever their size at run time."""
         rank = len(x.shape)
         axis %= rank
-        begin, end, shape = [0] * rank, [0] * rank, list(x.shape)
-        begin[axis], end[axis] = start, stop or 0
+        begin = [0] * rank
+        begin[axis] = start
+        end = [0] * rank
+        end[axis] = stop or 0
+        shape = list(x.shape)
         shape[axis] = len(range(x.shape[axis])[start:stop])
         whole = sum(1 << a for a in range(rank) if a != axis)
         masks = {"beginMask": whole, "endMask": whole | (stop is None) << axis}
@@ -226,9 +230,13 @@ class Graph:
         sides = ((side - taps) // stride + 1 for side, taps in zip(x.shape[1:3], kernel.shape[1:], strict=True))
         options = {"padding": _VALID, "strideH": stride, "strideW": stride}
         if x.shape[3] == 1:
-            code, table, weight = "CONV_2D", "Conv2DOptions", kernel[..., None]
+            code = "CONV_2D"
+            table = "Conv2DOptions"
+            weight = kernel[..., None]
         else:
-            code, table, weight = "DEPTHWISE_CONV_2D", "DepthwiseConv2DOptions", kernel.transpose(1, 2, 0)[None]
+            code = "DEPTHWISE_CONV_2D"
+            table = "DepthwiseConv2DOptions"
+            weight = kernel.transpose(1, 2, 0)[None]
             options["depthMultiplier"] = 1
         inputs = [x, self.constant(weight), self.constant(bias)]
         return self.apply(code, inputs, (x.shape[0], *sides, len(kernel)), (table, options))

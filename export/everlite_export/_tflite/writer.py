@@ -111,7 +111,8 @@ class _Flatbuffer:
     def subgraph(self, graph: Graph, index: int) -> tuple[int, int]:
         """The subgraph and its signature."""
         operators, tensors = graph.pruned()
-        indices, name = {tensor: at for at, tensor in enumerate(tensors)}, self.string(graph.name)
+        indices = {tensor: at for at, tensor in enumerate(tensors)}
+        name = self.string(graph.name)
         subgraph = self.table(
             "SubGraph",
             name=name,

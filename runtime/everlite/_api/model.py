@@ -18,6 +18,7 @@ from everlite._tasks.results import Chunk, Result
 from everlite.common import checks
 from everlite.common.errors import Error
 from everlite.format.bundle import PathLike
+from everlite.format.catalog import BUILT_IN
 
 
 def _is_batch(prompt: object) -> bool:
@@ -33,6 +34,7 @@ class Model(HasEngine):
         self.path = engine.bundle.folder
         self.tokenizer = engine.tokenizer
         self.threads = engine.limits.threads
+        self.kernels = engine.backend.kernels or BUILT_IN
         self.max_sessions = engine.limits.max_sessions
         self.context = engine.rule.context
         self.keep = engine.rule.keep

@@ -40,7 +40,8 @@ def open_library(path: Path) -> ctypes.CDLL:
 @functools.cache
 def library() -> ctypes.CDLL | None:
     """A checkout may hold builds for several processors."""
-    for path in sorted(Path(__file__).parent.glob(f"kernels-{sys.platform}-*")):
+    suffix = ".dll" if sys.platform == "win32" else ".so"
+    for path in sorted(Path(__file__).parent.glob(f"kernels-*{suffix}")):
         with suppress(OSError):
             return open_library(path)
     return None

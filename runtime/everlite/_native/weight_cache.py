@@ -116,6 +116,8 @@ def compile_cached(
         return model
 
     name = _name()
+    if selection.signatures:  # XNNPACK aborts on a cache that lacks a matrix, and other signatures may have others
+        name += hashlib.sha256(" ".join(selection.signatures).encode()).hexdigest()[:4]
     with suppress(OSError):  # with no usable disk, the weights are packed in memory
         _prune_stale(folder.parent)
         path = _find(folder, name) or _pack(file, folder, name, compile_with)

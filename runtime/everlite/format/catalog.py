@@ -7,8 +7,10 @@ from typing import Any
 
 from everlite.common import files, home
 from everlite.common.errors import Error, file_errors
-from everlite.format.bundle import PathLike, open_bundle
+from everlite.format.bundle import Bundle
 from everlite.format.manifest import TEMPLATE, Manifest, SpeechManifest
+
+BUILT_IN = "built-in"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class BundleInfo:
     # Of a speech model:
     lookaheads: list[int] = field(default_factory=list)
     languages: list[str] = field(default_factory=list)
+    # Of any:
+    fused: bool = False  # whether it has signatures for everlite's own kernels
+    kernels: str = BUILT_IN  # the instruction set of those that would run on this machine
 
 
 def _of_its_kind(manifest: Manifest | SpeechManifest) -> dict[str, Any]:
@@ -44,12 +49,11 @@ def _of_its_kind(manifest: Manifest | SpeechManifest) -> dict[str, Any]:
         "sampling": vars(manifest.sampling),
         "chat": TEMPLATE in manifest.files,
         "drafter": bool(manifest.drafter),
+        "fused": bool(manifest.fused),
     }
 
 
-def describe_bundle(model: PathLike) -> BundleInfo:
-    """Reads a bundle's manifest, without loading the model."""
-    bundle = open_bundle(model)
+def describe(bundle: Bundle[Manifest | SpeechManifest]) -> BundleInfo:
     manifest = bundle.manifest
     return BundleInfo(
         path=bundle.folder,

@@ -65,13 +65,8 @@ def published(tmp_path_factory):
 
 def test_the_published_gpt2_gives_the_same_distributions_up_to_its_limit(published):
     error = np.abs(log_softmax(published.ours) - log_softmax(published.theirs)).max()
-    print(f"largest error of a log-probability: {error:.2g}")
+    # Its logits reach 340, and float32 shifts whole rows of them, which softmax removes.
+    shift = np.abs(published.ours - published.theirs).max()
+    print(f"largest error of a log-probability: {error:.2g}; of a logit: {shift:.2g}")
     assert error < 2e-3
     check_the_limit(published.bundle, published.ids)
-
-
-@pytest.mark.xfail(reason="its logits reach 340, and in float32 a few rows are shifted as a whole, by up to 6e-3")
-def test_the_published_gpt2_gives_the_same_logits(published):
-    error = np.abs(published.ours - published.theirs).max()
-    print(f"largest error of a logit: {error:.2g}")
-    assert error < 2e-3

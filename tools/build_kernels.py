@@ -1,6 +1,6 @@
 """Builds the kernels with Zig's C compiler, which pip installs, and which builds for every platform from any.
 
-python runtime/kernels/build.py [PLATFORM...] puts them into this checkout.
+python tools/build_kernels.py [PLATFORM...] puts them into this checkout.
 """
 
 import os
@@ -12,8 +12,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-SOURCES = Path(__file__).resolve().parent
-PACKAGE = SOURCES.parent / "everlite/_native"
+ROOT = Path(__file__).resolve().parents[1]
+SOURCES = ROOT / "runtime/kernels"
+PACKAGE = ROOT / "runtime/everlite/_native"
+PLATFORM_VARIABLE = "EVERLITE_PLATFORM"  # has a wheel built for another platform
 # No contraction: rounding to int8 must match NumPy's.
 FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wall"]
 
@@ -28,7 +30,7 @@ class Platform(NamedTuple):
 PLATFORMS = {
     "linux-x86_64": Platform("x86_64-linux-gnu.2.27", "manylinux_2_27_x86_64", ".so"),
     "linux-aarch64": Platform("aarch64-linux-gnu.2.27", "manylinux_2_27_aarch64", ".so"),
-    "darwin-arm64": Platform("aarch64-macos.12.0", "macosx_12_0_arm64", ".dylib"),
+    "darwin-arm64": Platform("aarch64-macos.12.0", "macosx_12_0_arm64", ".so"),
     "win32-amd64": Platform("x86_64-windows-gnu", "win_amd64", ".dll"),
     "win32-arm64": Platform("aarch64-windows-gnu", "win_arm64", ".dll"),
 }
@@ -60,8 +62,15 @@ def build(name: str, folder: Path) -> Path:
     return library
 
 
+def chosen_platforms(default: list[str]) -> list[str]:
+    """From the command line."""
+    names = sys.argv[1:] or default
+    for name in names:
+        if name not in PLATFORMS:
+            sys.exit(f"{name} is not one of {', '.join(PLATFORMS)}")
+    return names
+
+
 if __name__ == "__main__":
-    for wanted in sys.argv[1:] or [this_platform()]:
-        if wanted not in PLATFORMS:
-            sys.exit(f"{wanted} is not one of {', '.join(PLATFORMS)}")
+    for wanted in chosen_platforms(default=[this_platform()]):
         print(build(wanted, PACKAGE))
