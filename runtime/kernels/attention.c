@@ -13,7 +13,7 @@ enum {
   LEAST_SPAN = 2 * TILE_SLOTS,  // slots, in a task with few queries
   MOST_SPANS = 16,
   READING_COST = 8,         // reading a slot from memory takes about as long as so many queries do with it
-  THREAD_COST = 300000,     // channels times queries, for which it pays to wake a thread
+  THREAD_COST = 1000000,    // channels times queries, for which it pays to wake a thread
   THREAD_ROW_COST = 20000,  // the same in channels of new rows
 };
 

@@ -92,6 +92,15 @@ typedef struct {
   Matrix output;  // [rows, width of q]
 } Attention;
 
+// Rows on their way into an int8 cache.
+typedef struct {
+  Cache cache;
+  int64_t slot;        // of the first row
+  const char *rows;    // float32
+  int64_t shape[4];    // the cache's first tensors, heads, rows and head size
+  int64_t strides[3];  // bytes
+} Store;
+
 // Threads and scratch memory. One thread may use it at a time.
 typedef struct Context Context;
 
@@ -110,5 +119,8 @@ EVERLITE_API int everlite_register(Context *context, void *options, void *add_ke
 
 // What the attention operator does.
 EVERLITE_API Status everlite_attend(Context *context, const Attention *attention);
+
+// The host has checked the bounds.
+EVERLITE_API void everlite_store(const Store *store);
 
 #endif

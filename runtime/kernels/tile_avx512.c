@@ -64,10 +64,16 @@ INLINE void encode(int16_t *out, Floats x) {
   _mm256_storeu_si256((__m256i *)out, _mm512_cvtepi32_epi16(words));
 }
 
+// In assembly, since Clang would split each instruction into a product and a sum.
+INLINE Sum add_pair(Sum sum, __m512i right, __m512i left) {
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(right), "v"(left));
+  return sum;
+}
+
 INLINE Sum add_quad(Sum sum, Quad quad, const int16_t *left) {
   const Word *pairs = (const Word *)left;
-  __m512i half = _mm512_dpwssd_epi32((__m512i)sum, quad.even, _mm512_set1_epi32(pairs[0]));
-  return (Sum)_mm512_dpwssd_epi32(half, quad.odd, _mm512_set1_epi32(pairs[1]));
+  sum = add_pair(sum, quad.even, _mm512_set1_epi32(pairs[0]));
+  return add_pair(sum, quad.odd, _mm512_set1_epi32(pairs[1]));
 }
 
 INLINE Floats total(Sum sum) { return _mm512_cvtepi32_ps((__m512i)sum); }

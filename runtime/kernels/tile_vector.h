@@ -53,7 +53,12 @@ INLINE void store_sum(const Product *p, int row, int vector, Floats sum) {
   *out = p->decays ? multiply_add(*out, splat(p->decays[row]), sum) : sum;
 }
 
-#define EACH(index, count) _Pragma("GCC unroll 4") for (int index = 0; index < (count); index++)
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 4")
+#endif
+#define EACH(index, count) UNROLLED for (int index = 0; index < (count); index++)
 
 // `rows` and `columns` are constants, so that the sums stay in registers.
 INLINE void multiply_integers(Product *p, int first, int rows, int columns) {

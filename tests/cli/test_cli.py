@@ -115,8 +115,17 @@ def test_export_list_show_and_rm(make, home):
     assert [path for path in home.rglob("*") if path.is_file()] == []
 
 
+def test_an_installed_model_of_an_older_release_runs_and_hears_once_of_the_faster_export(home):
+    shutil.copytree(FIXTURES / "format-1/bundle", home / "models/acme/old/int8")
+    first, second = (everlite("run", "acme/old", "Hello", "-n", 3, "-q") for _ in range(2))
+    assert "`everlite rm acme/old:int8` and a new export give a faster one" in first.stderr
+    assert "faster" not in second.stderr
+    assert first.returncode == second.returncode == 0
+
+
 def test_bench(bundle):
     rows = json.loads(everlite("bench", bundle, "-p", "8,100", "-n", 4, "-r", 1, "-c", 64, "--json").stdout)
+    assert rows[0]["kernels"] == json.loads(everlite("show", bundle, "--json").stdout)["kernels"] != "built-in"
     assert [(row["prompt_tokens"], row["evictions"]) for row in rows] == [(8, 0), (100, 10)]
     assert all(row["prefill_rate"] > 0 and row["decode_rate"] > 0 for row in rows)
 

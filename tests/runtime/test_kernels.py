@@ -12,6 +12,7 @@ import pytest
 
 import everlite
 from everlite._native import kernels
+from everlite._state.kv import KVGroup
 from support import tiny
 from support.kernel_cases import SHAPES, Case, Shape
 
@@ -80,6 +81,21 @@ def test_a_step_out_of_bounds_never_reaches_native_code(change):
     case.parts[0] = case.parts[0]._replace(**change)
     with pytest.raises(ValueError, match="the kernels cannot take"):
         case.run(LIBRARY, SETS[0], 1)
+
+
+@pytest.mark.parametrize("size", [1, 17, 64])
+def test_rows_are_stored_as_numpy_rounds_them(size):
+    rows = np.random.default_rng(0).standard_normal((9, 4, 3, size), np.float32).transpose(1, 2, 0, 3)
+    rows[0, 0, 0] = 0
+    rows[1, 0, 0] = np.resize([127, 0.5, 1.5, -2.5], size)  # ties
+    groups = [KVGroup(np.zeros((4, 3, 16, size), np.int8), np.zeros((4, 3, 16), np.float32)) for _ in range(2)]
+    groups[0].write(5, rows)
+    groups[1].write(5, rows, with_kernels=True)
+    assert groups[0].values[:, :, 5:14].any()
+    np.testing.assert_array_equal(groups[0].values, groups[1].values)
+    np.testing.assert_array_equal(groups[0].scales, groups[1].scales)
+    with pytest.raises(ValueError, match="slots outside the cache"):
+        groups[1].write(8, rows, with_kernels=True)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -55,7 +55,7 @@ def test_everything_but_the_lookup_runs_in_one_xnnpack_partition(make, weights):
 
 
 def test_the_fused_signature_leaves_xnnpack_only_for_attention(make):
-    assert outside_xnnpack(make("int8", num_hidden_layers=7).bundle, fused=True) == (1 + 7, 1 + 7)
+    assert outside_xnnpack(make("int8", num_hidden_layers=7).bundle, fused=True) == (3 * (1 + 7), 3 * (1 + 7))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -8,7 +8,7 @@ import numpy as np
 
 from everlite.common.arrays import Array
 from everlite.format.layout import DRAFTER, CacheLayout, Drafter, Rotary, Signature
-from everlite.format.manifest import ATTENTION, FUSED_DRAFT, FUSED_STEP, Fused
+from everlite.format.manifest import ATTENTION, FUSED_DECODE, FUSED_DRAFT, FUSED_STEP, FUSED_VERIFY, Fused
 from everlite_export import _ops as ops
 from everlite_export._ops.network import POSITIONS, TextNetwork
 from everlite_export._targets import cpu
@@ -66,8 +66,12 @@ class FusedState(cpu.HostState):
         g = self.graph
         rotary = _common_rotary(node)
         q, k = (_peeled(source, node.head_dim, rotary) for source in node.inputs[:2])
-        sources = [values[source] for source in (q.source, k.source, node.inputs[2])]
-        matrices, columns = zip(*(source.columns_of or (source, 0) for source in sources), strict=True)
+        sources = [values[q.source], values[k.source]]
+        places = [source.columns_of or (source, 0) for source in sources]
+        # XNNPACK sends its threads to sleep if they took part in the last operator before ours, and waking them
+        # takes longer than a short attention. So the values are copied out of the product, by the caller alone.
+        places.append((values[node.inputs[2]], 0))
+        matrices, columns = zip(*places, strict=True)
         settings = struct.pack("<5i2f", *self._places[layer_index], *columns, q.epsilon, k.epsilon)
         constants = np.frombuffer(settings, np.int32), q.gains, k.gains
         inputs = [*matrices, *(g.constant(constant[None]) for constant in constants)]
@@ -80,8 +84,13 @@ class FusedState(cpu.HostState):
 
 
 def lower(network: TextNetwork, weights: Weights, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
-    lowering = Lowering(FUSED_STEP, network, weights)
-    graphs = [cpu.lower_step(lowering, network, FusedState(lowering.graph, layout, _ANY_ROWS, "", 0), drafter)]
+    graphs = []
+    for name in (FUSED_STEP, FUSED_DECODE, FUSED_VERIFY):
+        lowering = Lowering(name, network, weights)
+        state = FusedState(lowering.graph, layout, _ANY_ROWS, "", 0)
+        graphs.append(cpu.lower_step(lowering, network, state, drafter))
+        if name != FUSED_STEP:
+            lowering.graph.output("logits", lowering.run(network.logits, state), resizable=[0])
     if drafter:
         lowering = Lowering(FUSED_DRAFT, network, weights)
         signature = cpu.draft_signature(drafter)

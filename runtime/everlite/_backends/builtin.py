@@ -56,7 +56,7 @@ class BuiltinBackend(HostBackend):
         self._bindings: weakref.WeakKeyDictionary[BatchKVCache, _Bindings] = weakref.WeakKeyDictionary()
 
     def new_state(self, rule: Rule) -> HostState:
-        return HostState(self._specs, self._rotations, rule, roomy=False)
+        return HostState(self._specs, self._rotations, rule, fused=False)
 
     def _call(self, steps: list[Step], count: int, drafting: bool) -> tuple[RowBuffers, list[int]]:
         signature = "draft" if drafting else self._batched.get(count, "prefill")

@@ -13,10 +13,11 @@ from everlite._state.eviction import Rule
 from everlite._state.ring import Ring, RowTree
 from everlite.common.arrays import Array
 from everlite.format.layout import DRAFTER
-from everlite.format.manifest import FUSED_DRAFT, FUSED_STEP, Manifest
+from everlite.format.manifest import FUSED_DECODE, FUSED_DRAFT, FUSED_STEP, FUSED_VERIFY, Manifest
 
 _BATCH_ROWS = (1, 4, 8, 16)
 _KEPT_TREES = 64
+_MOST_LOGIT_ROWS = 32  # each kept shape has a buffer for them
 
 
 @functools.lru_cache(_KEPT_TREES)
@@ -26,10 +27,18 @@ def _own_rows(tree: RowTree, window: int | None) -> kernels.OwnRows:
     return kernels.OwnRows(tree.depths, mask)
 
 
+def _signature_for(steps: list[Step], count: int) -> str:
+    """Where every row needs logits, a second call for the head would only add its overhead."""
+    if len(steps) * count > _MOST_LOGIT_ROWS or any(step.outputs < len(step.tokens) for step in steps):
+        return FUSED_STEP
+    return FUSED_DECODE if count == 1 else FUSED_VERIFY
+
+
 class _Binding:
-    def __init__(self, model: CompiledModel, manifest: Manifest, rows: int, drafting: bool) -> None:
-        self.buffers = RowBuffers(manifest, rows, drafting)
-        self.call: Call = model.bind(FUSED_DRAFT if drafting else FUSED_STEP, self.buffers.tensors)
+    def __init__(self, model: CompiledModel, manifest: Manifest, signature: str, rows: int) -> None:
+        drafting = signature == FUSED_DRAFT
+        self.buffers = RowBuffers(manifest, rows, drafting, with_logits=signature != FUSED_STEP)
+        self.call: Call = model.bind(signature, self.buffers.tensors)
         self.new_rows: list[Array | None] = []  # for each state that the signature reads
         for spec in manifest.states:
             if (spec.prefix == DRAFTER) != drafting:
@@ -53,11 +62,11 @@ class FusedBackend(HostBackend):
         self.capabilities = Capabilities(_BATCH_ROWS, tree_masks=True, hidden_states=True, logits_of_all_rows=True)
 
     def new_state(self, rule: Rule) -> HostState:
-        return HostState(self._specs, self._rotations, rule, roomy=True)
+        return HostState(self._specs, self._rotations, rule, fused=True)
 
     def _call(self, steps: list[Step], count: int, drafting: bool) -> tuple[RowBuffers, list[int]]:
         rows = len(steps) * count
-        binding = self._bind(rows, drafting)
+        binding = self._bind(FUSED_DRAFT if drafting else _signature_for(steps, count), rows)
         self._table.resize(rows, len(steps), binding.new_rows)
         firsts = list(range(0, rows, count))
         parts = []  # they own what the table points to

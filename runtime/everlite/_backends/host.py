@@ -1,6 +1,7 @@
 """Runs everlite's own graphs, which have dynamic shapes, read the KV cache in place and return its new rows."""
 
 import functools
+import itertools
 from abc import abstractmethod
 
 import numpy as np
@@ -23,13 +24,15 @@ _KEPT_HEADS = 3
 class RowBuffers:
     """The buffers whose size depends on the number of rows alone. Rows are ordered by sequence."""
 
-    def __init__(self, manifest: Manifest, count: int, drafting: bool) -> None:
+    def __init__(self, manifest: Manifest, count: int, drafting: bool, with_logits: bool = False) -> None:
         shapes: dict[str, tuple[int, ...]] = {"hidden": (manifest.width,)}
         if drafting and manifest.drafter:
             shapes["logits"] = (manifest.drafter.vocabulary,)
             shapes["queries"] = (manifest.drafter.selector_rank or 1,)
         else:
             shapes["captures"] = (manifest.width * len(manifest.captures or []) or 1,)
+            if with_logits:
+                shapes["logits"] = (manifest.vocabulary,)
             for spec in manifest.states:
                 shapes[f"new_{spec.name}"] = 2 * len(spec.layers), spec.heads, spec.head_size
         outputs = {name: Tensors.zeros([name], (count, *shape), free=[0]) for name, shape in shapes.items()}
@@ -73,16 +76,12 @@ class HostBackend(Backend):
         """One pass through the weights."""
         count = max(steps[0].padded, len(steps[0].tokens))
         buffers, firsts = self._call(steps, count, drafting=False)
-        spans = [slice(first, first + len(step.tokens)) for step, first in zip(steps, firsts, strict=True)]
-        wanted = [row for step, at in zip(steps, spans, strict=True) for row in range(at.stop - step.outputs, at.stop)]
         hidden = buffers.outputs["hidden"]
         captures = buffers.outputs["captures"]
-        logits = self._logits(hidden.take(wanted, axis=0))
+        spans = [slice(first, first + len(step.tokens)) for step, first in zip(steps, firsts, strict=True)]
         outcomes = []
-        for step, at in zip(steps, spans, strict=True):
-            new = [rows[:, :, at] for rows in buffers.new]
-            outcomes.append(Outcome(logits[: step.outputs], new, hidden[at], captures[at]))
-            logits = logits[step.outputs :]
+        for at, logits in zip(spans, self._logits(buffers, steps, spans), strict=True):
+            outcomes.append(Outcome(logits, [rows[:, :, at] for rows in buffers.new], hidden[at], captures[at]))
         return outcomes
 
     def draft(self, steps: list[Step]) -> list[dict[str, Array]]:
@@ -121,13 +120,18 @@ class HostBackend(Backend):
             return tree
         return RowTree.chain(drafter.block, bool(spec.window) if drafter.causal is None else drafter.causal)
 
-    def _logits(self, hidden: Array) -> Array:
-        if not len(hidden):
-            return np.empty((0, self._manifest.vocabulary), np.float32)
-        inputs, outputs, call = self._head(len(hidden))
-        inputs[...] = hidden
-        call()
-        return outputs
+    def _logits(self, buffers: RowBuffers, steps: list[Step], spans: list[slice]) -> list[Array]:
+        """Of each step's last rows: from the signature if it gives them, and else from the head."""
+        if "logits" in buffers.outputs:
+            return [buffers.outputs["logits"][at] for at in spans]
+        wanted = [row for step, at in zip(steps, spans, strict=True) for row in range(at.stop - step.outputs, at.stop)]
+        logits = np.empty((0, self._manifest.vocabulary), np.float32)
+        if wanted:
+            inputs, logits, call = self._head(len(wanted))
+            buffers.outputs["hidden"].take(wanted, axis=0, out=inputs)
+            call()
+        ends = itertools.accumulate(step.outputs for step in steps)
+        return [logits[end - step.outputs : end] for step, end in zip(steps, ends, strict=True)]
 
 
 def _rotations(spec: KVSpec, context: int) -> Rotations:

@@ -21,13 +21,13 @@ Rotations = list[tuple[Angles, list[int]]]  # of one state: each set of angles, 
 class HostState(State):
     """Before it writes a slot, it publishes a progress under which that slot holds nothing that is needed."""
 
-    def __init__(self, specs: Sequence[KVSpec], rotations: Sequence[Rotations], rule: Rule, roomy: bool) -> None:
-        """`roomy` is for a reader to whom spare slots cost nothing."""
+    def __init__(self, specs: Sequence[KVSpec], rotations: Sequence[Rotations], rule: Rule, fused: bool) -> None:
+        """If `fused`, our kernels read it, so spare slots cost no time, and they round its rows."""
         self.rule = rule
         self.rings = [Ring.fitting(rule.context, rule.keep, spec.window) for spec in specs]
         self.cache: KVCache | None = None
         self._specs = specs
-        self._roomy = roomy
+        self._fused = fused
         self._rotations = rotations
         self._progress = Progress()
         self._wraps_after = min(ring.slots for ring in self.rings)  # tokens
@@ -45,7 +45,7 @@ class HostState(State):
         return self.cache.batch.bytes_each if self.cache else 0
 
     def capacities(self, length: int) -> tuple[int, ...]:
-        return tuple([ring.capacity(length, self._roomy) for ring in self.rings])
+        return tuple([ring.capacity(length, roomy=self._fused) for ring in self.rings])
 
     def bytes_for(self, length: int) -> int:
         return bytes_of(self._specs, self.capacities(length))
@@ -133,7 +133,7 @@ class HostState(State):
             if start < ring.keep:
                 sinks[:, :, start:stop] = new[: len(sinks), :, : ring.keep - start]
             for first, slot, count in ring.runs(start, stop):
-                group.write(slot, new[:, :, first - start : first - start + count])
+                group.write(slot, new[:, :, first - start : first - start + count], self._fused)
         self._progress = self._progress.advanced(stop)
 
     def _keep_overwritten(self, cache: KVCache, stop: int) -> None:
@@ -179,7 +179,7 @@ class HostState(State):
     def fork(self, length: int) -> "HostState":
         progress = self._progress.rewound(length)
         assert progress
-        twin = HostState(self._specs, self._rotations, self.rule, self._roomy)
+        twin = HostState(self._specs, self._rotations, self.rule, self._fused)
         twin.load(progress, self._arrays(progress))
         twin.settle()
         return twin

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,6 +24,7 @@ _ABI = 1
 _MOST_RUNS = 3
 _STATE_FIELDS = 7
 _SEQUENCE_FIELDS = 10 + 3 * _MOST_RUNS
+_STORE = struct.Struct("=14q")
 _OUT_OF_MEMORY = 2
 _LITERT_FUNCTIONS = ("AddCustomOpKernelOption", "GetTensorBufferHostMemory", "GetTensorBufferTensorType")
 
@@ -32,6 +34,7 @@ def open_library(path: Path) -> ctypes.CDLL:
     if found.everlite_abi() != _ABI:
         raise OSError(f"{path} is from another version of everlite")
     found.everlite_instruction_set.restype = c_char_p
+    found.everlite_store.restype = None
     found.everlite_create.restype = c_void_p
     found.everlite_create.argtypes = [c_void_p, c_int, c_int]
     return found
@@ -93,6 +96,18 @@ class Cache:
             _require(len(scales) == tensors, "these scales")
             self.fields[2:4] = address_of(scales[0], np.float32, (heads, slots)), scales.strides[0]
         self._arrays = values, scales
+
+    def store(self, slot: int, rows: Array) -> None:
+        """Rounds float32 [the first tensors, heads, rows, head size] into an int8 cache."""
+        tensors, heads, count, head_size = rows.shape
+        layers = self.form[0]
+        *strides, item_stride = rows.strides
+        _require(rows.dtype == np.float32 and (item_stride == 4 or head_size == 1), "rows of this type")
+        _require(self.form == (layers, heads, head_size, True) and tensors <= 2 * layers, "rows of another shape")
+        _require(0 <= slot <= self.slots - count, "slots outside the cache")
+        found = library()
+        assert found
+        found.everlite_store(_STORE.pack(*self.fields, slot, rows.ctypes.data, *rows.shape, *strides))
 
 
 class OwnRows:

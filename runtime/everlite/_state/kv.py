@@ -29,8 +29,11 @@ class KVGroup:
     def for_kernels(self) -> kernels.Cache:
         return kernels.Cache(self.values, self.scales)
 
-    def write(self, slot: int, rows: Array) -> None:
+    def write(self, slot: int, rows: Array, with_kernels: bool = False) -> None:
         """rows: float32 [keys, or keys then values; heads; rows; head size]."""
+        if with_kernels and self.scales is not None:
+            self.for_kernels.store(slot, rows)
+            return
         count = len(rows)
         slots = slice(slot, slot + rows.shape[2])
         if self.scales is not None:

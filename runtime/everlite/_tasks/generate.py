@@ -1,6 +1,5 @@
 """The task that writes an answer."""
 
-import copy
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -156,8 +155,8 @@ class Generation(TextTask):
     def _publish(self, tokens: list[int], reported: list[Logprobs], reason: FinishReason | None) -> None:
         newest = self.answer.newest
         generated = newest.generated + len(tokens)
-        detokenizer = copy.copy(newest.detokenizer)
-        stops = copy.copy(newest.stops)
+        detokenizer = newest.detokenizer.copy()
+        stops = newest.stops.copy()
         text = "".join(map(detokenizer.push, tokens))
         if reason:
             text += detokenizer.flush()

@@ -56,7 +56,8 @@ class PinnedFile:
         self.path = path
         with file_errors(f"read {path}"):
             self._file = path.open("rb", buffering=0)
-        weakref.finalize(self, self._file.close).atexit = False
+        self._spare: list[tuple[int, BinaryIO]] = []  # other opens of it, each with its process; opening is slow
+        weakref.finalize(self, _close, self._file, self._spare).atexit = False
         self.stamp = Stamp.of(self.stat())
         self.known_sha256: str | None = None  # of the content at `stamp`
         self.rewrites = 0  # times that the same content may have been written again, which spoils a mapping
@@ -106,9 +107,16 @@ class PinnedFile:
         finally:
             if lease:
                 _release(lease)
+                self._spare.append((os.getpid(), lease))
 
     def _reopen(self) -> BinaryIO | None:
         """A lease belongs to one `open`, which threads and forked processes must not share."""
+        with suppress(IndexError):
+            while True:
+                process, spare = self._spare.pop()
+                if process == os.getpid():
+                    return spare
+                spare.close()
         if sys.platform == "linux":
             with suppress(OSError):
                 return Path(f"/proc/self/fd/{self._file.fileno()}").open("rb", buffering=0)
@@ -161,6 +169,12 @@ class PinnedFile:
                     yield os.pread(self._file.fileno(), _BLOCK_BYTES, offset)  # a forked child shares the position
 
 
+def _close(file: BinaryIO, spares: list[tuple[int, BinaryIO]]) -> None:
+    file.close()
+    for _, spare in spares:
+        spare.close()
+
+
 def _acquire(lease: BinaryIO) -> bool:
     if sys.platform == "linux":
         with suppress(OSError):
@@ -171,7 +185,6 @@ def _acquire(lease: BinaryIO) -> bool:
 
 
 def _release(lease: BinaryIO) -> None:
-    """Closing is not enough, since a child that was forked meanwhile has it open too."""
     if sys.platform == "linux":
-        with lease, suppress(OSError):
+        with suppress(OSError):
             fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_UNLCK)

@@ -27,6 +27,8 @@ SUCCESSORS = "successors.npy"
 
 ATTENTION = "everlite.attention"  # a custom operator
 FUSED_STEP = "fused_step"
+FUSED_DECODE = "fused_decode"  # the same, with the logits of every row
+FUSED_VERIFY = "fused_verify"  # its twin, so that neither changes shape when drafts come and go
 FUSED_DRAFT = "fused_draft"
 
 RATE = 16_000  # samples in a second

@@ -1,10 +1,20 @@
 """Turns tokens into text as they come, holding back what a later token could still change."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _INCOMPLETE = "\ufffd"
 _LONGEST_TAIL = 3  # an unfinished character decodes to at most this many replacement characters
 _WINDOW = 32  # tokens; bounds the work of a step when no character ever completes
+
+
+def _shallow_copy(original: T) -> T:
+    """It is made for every token, and `copy.copy` takes many times as long."""
+    twin = object.__new__(type(original))
+    twin.__dict__.update(original.__dict__)
+    return twin
 
 
 class Detokenizer:
@@ -21,6 +31,9 @@ class Detokenizer:
         self._skip = len(decode(anchor))
         self._pending: list[int] = []  # replaced, never changed, so a shallow copy is independent
         self._sent = 0  # characters of the pending tokens' text
+
+    def copy(self) -> "Detokenizer":
+        return _shallow_copy(self)
 
     def _anchored(self) -> str:
         return self._decode(self._anchor + self._pending)[self._skip :]
@@ -56,6 +69,9 @@ class StopStrings:
         self._stops = stops
         self._held = ""
         self.found = False
+
+    def copy(self) -> "StopStrings":
+        return _shallow_copy(self)
 
     def push(self, text: str, last: bool = False) -> str:
         text = self._held + text
