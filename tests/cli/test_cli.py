@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from everlite import describe_bundle, load
 from everlite_cli.main import COMMANDS
 from support import tiny
 from support.commands import COMMAND, everlite, refused
+from support.paths import FIXTURES
 from support.reference import kl, log_softmax
 
 TEXT = "It was a dark and stormy night; café lights flickered.\n" * 6

@@ -38,7 +38,9 @@ def test_uncommon_options_equal_the_reference(make):
 
 def test_int8_is_close_and_smaller(make):
     assert 0 < kl(logits(make().bundle), logits(make("int8").bundle)) < 0.01
-    assert everlite.describe_bundle(make("int8").bundle).size < 0.5 * everlite.describe_bundle(make().bundle).size
+    wide = {"intermediate_size": 2048}  # so that the weights outweigh the signatures
+    small, large = (everlite.describe_bundle(make(weights, **wide).bundle).size for weights in ("int8", "float32"))
+    assert small < 0.35 * large
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
