@@ -1,24 +1,26 @@
 """Eight conversations at once, against one at a time and against llama.cpp's `llama-batched-bench`."""
 
 import functools
+import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 
-from absl import app
+from absl import app, flags
 
 import everlite
 from common import (
     CONTEXT,
     DECODED,
     GREEDY,
-    MODEL,
     THREADS,
+    Figures,
     exported,
-    interleaved,
+    interleaved_figures,
     measure,
     print_machine,
     print_table,
     prompt,
+    source,
     work_folder,
 )
 from peers import Peers
@@ -26,7 +28,7 @@ from peers import Peers
 COUNT = 8  # conversations
 SHORT = 64  # tokens in a prompt
 LONG = 1000  # tokens in a prompt
-STAGGER_SECONDS = 0.5
+LENGTHS = flags.DEFINE_list("lengths", f"{SHORT},{LONG}", "Tokens in each prompt.")
 
 
 def together(model: everlite.Model, length: int = SHORT) -> float:
@@ -39,47 +41,39 @@ def together(model: everlite.Model, length: int = SHORT) -> float:
     return COUNT * len(list(zip(*streams, strict=True))) / (time.perf_counter() - start)
 
 
-def long_prompts(model: everlite.Model, at_once: bool) -> float:
-    """Seconds until all eight are answered."""
-
-    def answer(index: int) -> None:
-        if at_once:
-            time.sleep(index * STAGGER_SECONDS)
-        model.session().generate(prompt(LONG, index), DECODED, **GREEDY)
-
+def our_figures(model: everlite.Model, length: int, at_once: bool) -> Figures:
+    """The total decode rate, and the seconds until all eight are answered."""
     start = time.perf_counter()
-    with ThreadPoolExecutor(COUNT if at_once else 1) as pool:
-        list(pool.map(answer, range(COUNT)))
-    return time.perf_counter() - start
+    if at_once:
+        rate = together(model, length)
+    else:
+        rate = statistics.harmonic_mean([measure(model, length).decode_rate for _ in range(COUNT)])
+    return {"rate": rate, "seconds": time.perf_counter() - start}
 
 
 def main(_: list[str]) -> None:
-    peers = Peers(work_folder(), MODEL.value, THREADS.value)
+    peers = Peers(work_folder(), source(), THREADS.value)
     peers.gguf("Q8_0")
     model = everlite.load(exported(), CONTEXT, threads=THREADS.value)
     measure(model, 2, 1)
 
-    def peer_rate(setting: str) -> float:
-        return COUNT * DECODED / peers.llama_cpp_batch(COUNT, SHORT, DECODED, setting)[1]
+    def peer_figures(length: int, setting: str) -> Figures:
+        prefill, decode = peers.llama_cpp_batch(COUNT, length, DECODED, setting)
+        return {"rate": COUNT * DECODED / decode, "seconds": prefill + decode}
 
-    def peer_seconds(setting: str) -> float:
-        return sum(peers.llama_cpp_batch(COUNT, LONG, DECODED, setting))
-
-    settings = {"llama.cpp Q8_0": "auto", "the same, `-fa off`": "off"}
-    rates = {"at once": lambda: together(model), "in turn": lambda: measure(model, SHORT).decode_rate}
-    us, *others = interleaved(rates | {n: functools.partial(peer_rate, s) for n, s in settings.items()}).values()
-    rows = [
-        [f"{SHORT}-token prompts: decoded tokens a second", f"{us:.0f}", *(f"{r:.0f} ({us / r:.2f}x)" for r in others)]
-    ]
-    times = {
-        "at once": functools.partial(long_prompts, model, True),
-        "in turn": functools.partial(long_prompts, model, False),
-    }
-    contestants = times | {name: functools.partial(peer_seconds, setting) for name, setting in settings.items()}
-    us, *others = interleaved(contestants, most_rounds=3).values()
-    rows.append(
-        [f"{LONG:,}-token prompts: seconds for all", f"{us:.1f}", *(f"{t:.1f} ({t / us:.2f}x)" for t in others)]
-    )
+    settings = {"llama.cpp Q8_0": "on", "the same, `-fa off`": "off"}
+    rows = []
+    for length in map(int, LENGTHS.value):
+        contestants: dict[str, Callable[[], Figures]] = {
+            "at once": functools.partial(our_figures, model, length, at_once=True),
+            "in turn": functools.partial(our_figures, model, length, at_once=False),
+        }
+        contestants |= {name: functools.partial(peer_figures, length, setting) for name, setting in settings.items()}
+        us, *others = interleaved_figures(contestants).values()
+        rates = [f"{other['rate']:.0f} ({us['rate'] / other['rate']:.2f}x)" for other in others]
+        times = [f"{other['seconds']:.1f} ({other['seconds'] / us['seconds']:.2f}x)" for other in others]
+        rows.append([f"Prompts of {length:,}: decoded tokens a second", f"{us['rate']:.0f}", *rates])
+        rows.append([f"Prompts of {length:,}: seconds for all", f"{us['seconds']:.1f}", *times])
     print_table([f"Eight answers of {DECODED} tokens", "everlite, at once", "everlite, in turn", *settings], rows)
     print_machine()
 

@@ -19,8 +19,9 @@ from absl import flags
 
 import everlite
 import everlite_export
+import shapes
 
-MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "The hub id to measure.")
+MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A hub id, or a name in shapes.py.")
 WORK = flags.DEFINE_string("work", "~/.cache/everlite-benchmarks", "Where the peers and scratch files are kept.")
 ROUNDS = flags.DEFINE_integer("rounds", 5, "Times that each contestant is measured.")
 THREADS = flags.DEFINE_integer("threads", 2, "Threads for every contestant.")
@@ -71,9 +72,21 @@ def work_folder() -> Path:
     return Path(WORK.value).expanduser().absolute()
 
 
+def source() -> str:
+    """The hub id, or a folder of random weights. Another process writes that, to keep this one small."""
+    if MODEL.value not in shapes.SHAPES:
+        return str(MODEL.value)
+    folder = work_folder() / MODEL.value
+    if not (folder / "config.json").exists():
+        run(sys.executable, shapes.__file__, MODEL.value, folder)
+    return str(folder)
+
+
 def exported(weights: str = "int8") -> Path:
     """From EVERLITE_HOME, so `everlite rm` the model after a change to the exporter."""
-    return everlite_export.export(MODEL.value, weights=weights)
+    if MODEL.value in shapes.SHAPES:  # random weights have no quality to calibrate for
+        return everlite_export.export(source(), weights=weights, calibrate=False)
+    return everlite_export.export(source(), weights=weights)
 
 
 def prompt(length: int, seed: int = 0) -> list[int]:
@@ -93,15 +106,29 @@ def rotated(names: Sequence[str], places: int) -> list[str]:
     return [*names[first:], *names[:first]]
 
 
-def interleaved(contestants: Mapping[str, Callable[[], float]], most_rounds: int = 1000) -> Figures:
+def interleaved_figures(contestants: Mapping[str, Callable[[], Figures]]) -> dict[str, Figures]:
     """Medians. The machine's speed drifts, so each round measures everyone, starting with someone else."""
     names = list(contestants)
     samples = defaultdict(list)
-    for index in range(min(ROUNDS.value, most_rounds)):
+    for index in range(ROUNDS.value):
         for name in rotated(names, index):
             samples[name].append(contestants[name]())
-        print(*(f"{name} {samples[name][-1]:.4g}" for name in names), sep=", ", file=sys.stderr)
-    return {name: statistics.median(samples[name]) for name in names}
+        latest = (" ".join([name, *(f"{figure:.4g}" for figure in samples[name][-1].values())]) for name in names)
+        print(*latest, sep=", ", file=sys.stderr)
+    return {
+        name: {key: statistics.median(sample[key] for sample in samples[name]) for key in samples[name][0]}
+        for name in names
+    }
+
+
+def interleaved(contestants: Mapping[str, Callable[[], float]]) -> Figures:
+    """The same, for contestants that each give one figure."""
+
+    def named(contestant: Callable[[], float]) -> Callable[[], Figures]:
+        return lambda: {"": contestant()}
+
+    medians = interleaved_figures({name: named(contestant) for name, contestant in contestants.items()})
+    return {name: figures[""] for name, figures in medians.items()}
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -2,6 +2,8 @@
 
 import functools
 import json
+from collections.abc import Callable
+from typing import NamedTuple
 
 from absl import app, flags
 
@@ -11,32 +13,51 @@ from common import (
     COMMAND,
     CONTEXT,
     DECODED,
-    MODEL,
+    GREEDY,
     THREADS,
     exported,
     interleaved,
     measure,
     print_machine,
     print_table,
+    prompt,
     run,
+    source,
     work_folder,
 )
 from peers import Peers
 
-EXPORTS = flags.DEFINE_bool("exports", True, "Also compare the exporters, which takes a few minutes.")
+LITERT_LM = flags.DEFINE_bool("litert_lm", True, "Also compare with LiteRT-LM and its exporter, which takes minutes.")
 WEIGHTS = flags.DEFINE_list("weights", "int8,int4", "Our types to measure.")
 
-# Name -> tokens in the prompt, and tokens decoded after it.
+LONG_CONTEXT = 8192  # tokens
+THEIR_TYPES = {"int8": "Q8_0", "int4": "Q4_K_M"}
+# llama.cpp's default is flash attention, which is the slower at some lengths.
+THEIR_SETTINGS = {"llama.cpp": "on", "With `-fa off`": "off"}
+
+
+class Case(NamedTuple):
+    label: str
+    length: int  # tokens in the prompt
+    decoded: int  # tokens after it
+
+
 CASES = {
-    "Decode after 128 tokens": (128, DECODED),
-    "Decode after 1,920 tokens": (1920, DECODED),
-    "Prefill of 512 tokens": (512, 0),
+    "decode-128": Case("Decode after 128 tokens", 128, DECODED),
+    "decode-1920": Case("Decode after 1,920 tokens", 1920, DECODED),
+    "decode-7000": Case("Decode after 7,000 tokens", 7000, DECODED),
+    "prefill-512": Case("Prefill of 512 tokens", 512, 0),
+    "prefill": Case("Prefill of 1,920 tokens", 1920, 0),
 }
+CHOSEN = flags.DEFINE_list("cases", list(CASES), "The cases to measure.")
 
 
-def ours(model: everlite.Model, length: int, decoded: int) -> float:
-    stats = measure(model, length, decoded)
-    return stats.decode_rate if decoded else stats.prefill_rate
+def ours(model: everlite.Model, case: Case) -> Callable[[], float]:
+    if not case.decoded:
+        return lambda: measure(model, case.length, 0).prefill_rate
+    session = model.session()
+    session.feed(prompt(case.length))
+    return lambda: session.fork().generate(max_tokens=case.decoded + 1, **GREEDY).stats.decode_rate
 
 
 def bytes_of_a_step(model: everlite.Model, length: int) -> int:
@@ -47,25 +68,27 @@ def bytes_of_a_step(model: everlite.Model, length: int) -> int:
 
 
 def compare_speed(peers: Peers, weights: str) -> None:
-    model = everlite.load(exported(weights), CONTEXT, threads=THREADS.value)
-    measure(model, 2, 1)
-    kind = {"int8": "Q8_0", "int4": "Q4_0"}[weights]
+    bundle = exported(weights)
+    kind = THEIR_TYPES[weights]
+    peers.gguf(kind)
+    heading = ["everlite", *THEIR_SETTINGS, "LiteRT-LM", "Bandwidth bound"]
     rows = []
-    for name, (length, decoded) in CASES.items():
-        contestants = {f"everlite {weights}": functools.partial(ours, model, length, decoded)}
-        if weights == "int8":
-            contestants["LiteRT-LM int8"] = functools.partial(peers.litert_lm_rate, length, decoded)
-        # Its default is flash attention, which is the slower at some lengths.
-        for label, setting in [(f"llama.cpp {kind}", "auto"), ("the same, `-fa off`", "off")]:
-            contestants[label] = functools.partial(peers.llama_cpp_rate, kind, length, decoded, setting)
-        size = bytes_of_a_step(model, length)
-        contestants["Bandwidth bound"] = functools.partial(sweeps_per_second, size, THREADS.value)
-        if weights == "int8" or length <= 512:
-            us, *others = interleaved(contestants).values()
-            rows.append([name, f"{us:.0f}", *(f"{rate:.0f} ({us / rate:.2f}x)" for rate in others)])
-            if not decoded:
-                rows[-1][-1] = ""  # prefill is bound by arithmetic
-    print_table(["Tokens a second", *contestants], rows)
+    with everlite.load(bundle, LONG_CONTEXT, threads=THREADS.value) as model:
+        measure(model, 2, 1)
+        for case in map(CASES.__getitem__, CHOSEN.value):
+            contestants = {"everlite": ours(model, case)}
+            for label, setting in THEIR_SETTINGS.items():
+                contestants[label] = functools.partial(peers.llama_cpp_rate, kind, case.length, case.decoded, setting)
+            if LITERT_LM.value and weights == "int8" and case.length < CONTEXT:
+                contestants["LiteRT-LM"] = functools.partial(peers.litert_lm_rate, case.length, case.decoded)
+            if case.decoded:  # prefill is bound by arithmetic
+                size = bytes_of_a_step(model, case.length)
+                contestants["Bandwidth bound"] = functools.partial(sweeps_per_second, size, THREADS.value, 8)
+            rates = interleaved(contestants)
+            us = rates.pop("everlite")
+            cells = {name: f"{rate:.1f} ({us / rate:.2f}x)" for name, rate in rates.items()}
+            rows.append([case.label, f"{us:.1f}", *(cells.get(name, "") for name in heading[1:])])
+        print_table([f"{weights} ({model.kernels}) and {kind}", *heading], rows)
 
 
 def compare_exports(peers: Peers) -> None:
@@ -82,10 +105,10 @@ def compare_exports(peers: Peers) -> None:
 
 
 def main(_: list[str]) -> None:
-    peers = Peers(work_folder(), MODEL.value, THREADS.value)
-    peers.set_up()
-    if EXPORTS.value:  # first, because a child's peak memory starts from that of this process
+    peers = Peers(work_folder(), source(), THREADS.value)
+    if LITERT_LM.value:  # first, because a child's peak memory starts from that of this process
         compare_exports(peers)
+        peers.litert_lm_rate(16, 1)  # installs it
     for weights in WEIGHTS.value:
         compare_speed(peers, weights)
     print_machine()

@@ -32,14 +32,11 @@ class Peers:
         self.work = work
         self.name = model.split("/")[-1]
         self.threads = str(threads)
-        self.checkpoint = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]))
+        self.checkpoint = Path(model)
+        if not self.checkpoint.is_dir():
+            patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
+            self.checkpoint = Path(snapshot_download(model, allow_patterns=patterns))
         work.mkdir(parents=True, exist_ok=True)
-
-    def set_up(self) -> None:
-        """Does all the slow work now, so that none of it falls inside a measurement."""
-        self.gguf("Q8_0")
-        self.gguf("Q4_0")
-        self.litert_lm_rate(16, 1)
 
     def llama_cpp_rate(self, kind: str, length: int, decoded: int, flash_attention: str = "auto") -> float:
         """Tokens a second: of decoding after a prompt, or with nothing decoded, of the prompt."""

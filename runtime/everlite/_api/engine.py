@@ -49,7 +49,7 @@ class Engine:
         self.scheduler: Scheduler[TextTask] = Scheduler(runner, limits.max_sessions, limits.queue)
         is_blank = functools.cache(lambda token: tokenizer.decode([token], skip_special_tokens=False).isspace())
         self.turns = Turns(frozenset(manifest.stop_tokens), is_blank)
-        self.schemas = Schemas(tokenizer.source, manifest.vocabulary, manifest.stop_tokens)
+        self.schemas = Schemas(lambda: tokenizer.source, manifest.vocabulary, manifest.stop_tokens)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._drafts = {"auto": Choice([]), "off": Choice([])}
         if backend.capabilities.tree_masks:

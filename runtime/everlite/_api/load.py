@@ -96,7 +96,9 @@ def load(
         queue=checks.integer("queue", queue, 1),
     )
     bundle = Bundle(found.folder, manifest)
-    return Model(Engine(bundle, open_backend(bundle, rule, threads), rule, limits))
+    model = Model(Engine(bundle, open_backend(bundle, rule, threads), rule, limits))
+    machine.trim_heap()
+    return model
 
 
 def _with_rotary(manifest: Manifest, rotary: Rotary | Sequence[Rotary | None] | None) -> Manifest:

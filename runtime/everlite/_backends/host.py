@@ -19,6 +19,7 @@ from everlite.format.states import KVSpec
 
 KEPT_SHAPES = 6
 _KEPT_HEADS = 3
+_ROWS_BETWEEN_RELEASES = 64
 
 
 class RowBuffers:
@@ -66,6 +67,7 @@ class HostBackend(Backend):
         self._specs = manifest.states
         self._angles = [Angles(rotary, context) for cache in manifest.caches.values() for rotary in cache.rotaries]
         self._rotations = [_rotations(spec, context) for spec in self._specs]
+        self._rows_looked_up = 0
         self._head = functools.lru_cache(_KEPT_HEADS)(functools.partial(_bind_head, model, manifest))
 
     def make_room(self, sequence: Sequence) -> int:
@@ -76,6 +78,7 @@ class HostBackend(Backend):
         """One pass through the weights."""
         count = max(steps[0].padded, len(steps[0].tokens))
         buffers, firsts = self._call(steps, count, drafting=False)
+        self._note_lookups(count * len(steps))
         hidden = buffers.outputs["hidden"]
         captures = buffers.outputs["captures"]
         spans = [slice(first, first + len(step.tokens)) for step, first in zip(steps, firsts, strict=True)]
@@ -101,6 +104,13 @@ class HostBackend(Backend):
 
         Rows that a step leaves unused hold old tokens, which no other sees.
         """
+
+    def _note_lookups(self, rows: int) -> None:
+        """Embedding tables are read from the graph's file, and the system maps many pages around each row."""
+        self._rows_looked_up += rows
+        if self._rows_looked_up >= _ROWS_BETWEEN_RELEASES:
+            self._rows_looked_up = 0
+            self.model.release_pages()
 
     def _fill_rows(self, buffers: RowBuffers, first: int, step: Step) -> RowTree:
         tree = RowTree.of(step.parents) if step.parents else RowTree.chain(len(step.tokens))

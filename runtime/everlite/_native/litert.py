@@ -1,7 +1,9 @@
 """Runs graphs on LiteRT. No other package calls it."""
 
 import functools
+import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -37,12 +39,14 @@ class _Graph:
         self._sizes = sizes
         self._selection = selection
         self._rewrites = 0
+        self._mapping: Callable[[], mmap.mmap | None] = lambda: None
 
     def compile(self, weight_cache: int | None = None) -> Compilation:
         self.compilation = None
-        graph = np.frombuffer(self.file.map(writable=bool(self._sizes)), np.uint8)
-        compilation = Compilation(graph, self._sizes, self._selection)
-        del graph  # a traceback would keep it mapped
+        mapping = self.file.map(writable=bool(self._sizes))
+        self._mapping = weakref.ref(mapping)
+        compilation = Compilation(np.frombuffer(mapping, np.uint8), self._sizes, self._selection)
+        del mapping  # a traceback would keep it
         try:
             with ExitStack() as stack:
                 if self._packed:
@@ -55,6 +59,11 @@ class _Graph:
         self._rewrites = self.file.rewrites
         self.compilation = compilation
         return compilation
+
+    def release_pages(self) -> None:
+        mapping = self._mapping()
+        if mapping and sys.platform == "linux" and not self._sizes:  # with sizes, LiteRT has written to it
+            mapping.madvise(mmap.MADV_DONTNEED)
 
     def run(self, arguments: Sequence[object]) -> int:
         compilation = self.compilation
@@ -119,6 +128,10 @@ class CompiledModel:
         del graph  # a traceback would keep it from being closed
         if status:
             raise api.failure(_RUN, status)
+
+    def release_pages(self) -> None:
+        """Takes the graph's own file out of resident memory. What is read again comes back by itself."""
+        self._graph().release_pages()
 
     def _graph(self) -> _Graph:
         try:

@@ -43,7 +43,9 @@ class Ring:
         """Slots to allocate. Growing costs a copy, so it adds a bucket at a time, or if `roomy` up to a quarter."""
         used = self.used(max(length, 1))
         bucket = _BUCKET_SLOTS
-        if roomy:
+        if roomy and 2 * used > self.slots:  # the old and the new then never take more than one and a half rings
+            used = self.slots
+        elif roomy:
             bucket = max(bucket, (1 << used.bit_length()) // 8)
         return min(_round_up(used, bucket), _round_up(self.slots, _BUCKET_SLOTS))
 

@@ -128,6 +128,13 @@ def release_pages(*files: os.stat_result) -> None:
     _advise(files, "MADV_DONTNEED")
 
 
+def trim_heap() -> None:
+    """glibc keeps what has been freed, such as the tree of a parsed tokenizer."""
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def drop_written_pages(descriptor: int) -> None:
     """Only pages read from the disk come huge, and not those that writing left in memory."""
     if sys.platform == "linux":

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,19 +70,20 @@ class Constraint:
 class Schemas:
     """Compiles schemas for one model."""
 
-    def __init__(self, tokenizer_json: str, vocabulary: int, stop_tokens: Sequence[int]) -> None:
-        self._source = tokenizer_json
+    def __init__(self, read_tokenizer_json: Callable[[], str], vocabulary: int, stop_tokens: Sequence[int]) -> None:
+        self._read_source = read_tokenizer_json
         self._vocabulary = vocabulary
         self._stop_tokens = list(stop_tokens)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        if not self._source:
+        source = self._read_source()
+        if not source:
             raise Error("JSON schemas need a tokenizer.json, and this model has a SentencePiece tokenizer")
         # Either can be the larger. llguidance pads its tokenizer, and a mask is cut to the model's logits.
-        size = max(self._vocabulary, added_tokens.size_bound(self._source))
+        size = max(self._vocabulary, added_tokens.size_bound(source))
         try:
-            return extra("llguidance", "serve").LLTokenizer(self._source, size, self._stop_tokens or None)
+            return extra("llguidance", "serve").LLTokenizer(source, size, self._stop_tokens or None)
         except ValueError as error:
             raise Error(f"llguidance cannot use this model's tokenizer: {first_line(error)}") from None
 

@@ -67,6 +67,15 @@ class Tokenizer:
             self._backend = self._load()
             self.added_tokens = self._read_added_tokens()
 
+    @property
+    def source(self) -> str:
+        """The text of `tokenizer.json`. It is kept as UTF-8, in a third of the memory."""
+        return self._source.decode("utf-8", "surrogatepass")
+
+    @source.setter
+    def source(self, text: str) -> None:
+        self._source = text.encode("utf-8", "surrogatepass")
+
     def _read_added_tokens(self) -> dict[int, AddedToken]:
         added = getattr(self._backend, "added_tokens", None)  # tokenizers 1.0 and later
         if added is None:
