@@ -62,13 +62,6 @@ typedef struct {
   void *scratch;
 } Workspace;
 
-// Takes the next bytes from `base`. With a null base it only counts them.
-static void *carve(char *base, int64_t *used, int64_t bytes) {
-  void *part = base ? base + *used : NULL;
-  *used += round_up(bytes, ALIGNMENT);
-  return part;
-}
-
 static int64_t lay_out_workspace(Workspace *space, char *base, int64_t width) {
   int64_t used = 0;
   int64_t block_bytes = BLOCK_QUERIES * sizeof(float);
@@ -169,10 +162,6 @@ static Rows padded(const Job *job, Workspace *space, int kind, Rows rows, int64_
   memcpy(scales, rows.scales, count * sizeof(float));
   memset(scales + count, 0, (slots - count) * sizeof(float));
   return (Rows){values, scales};
-}
-
-static void fill(float *row, int64_t from, int64_t to, float value) {
-  for (int64_t at = from; at < to; at++) row[at] = value;
 }
 
 // The masks of the block's rows are in the workspace; `mask_stride` is 0 if they all have the first.
@@ -450,3 +439,21 @@ Status everlite_attend(Context *context, const Attention *attention) {
   }
   return SUCCESS;
 }
+
+// The last two are left out where nothing is rotated.
+enum { SETTINGS = V + 1, QUERY_GAINS, KEY_GAINS, COS, SIN, INPUTS };
+
+static Status run_operator(Context *context, const Tensor *inputs, int input_count, const Matrix *output) {
+  if (input_count != COS && input_count != INPUTS) return BAD_SHAPE;
+  Attention attention = {
+      .inputs = {as_matrix(&inputs[Q]), as_matrix(&inputs[K]), as_matrix(&inputs[V])},
+      .gains = {as_matrix(&inputs[QUERY_GAINS]), as_matrix(&inputs[KEY_GAINS])},
+      .cos = as_matrix(&inputs[COS]),
+      .sin = as_matrix(&inputs[SIN]),
+      .output = *output,
+  };
+  if (!read_settings(&inputs[SETTINGS], &attention.settings, sizeof attention.settings)) return BAD_SHAPE;
+  return everlite_attend(context, &attention);
+}
+
+const Operator ATTENTION = {"everlite.attention", QUERY_GAINS, run_operator};

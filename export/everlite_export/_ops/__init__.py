@@ -8,6 +8,7 @@ from everlite_export._ops.linear import Embed, Linear, Mix
 from everlite_export._ops.node import Add, Input, Multiply, Node, Stateful, Stateless, ordered
 from everlite_export._ops.norm import LayerNorm, RMSNorm, Scale, Shift, scaled
 from everlite_export._ops.position import PositionScale, Rope
+from everlite_export._ops.scan import Scan
 
 __all__ = [
     "Activation",
@@ -31,6 +32,7 @@ __all__ = [
     "RMSNorm",
     "Rope",
     "Scale",
+    "Scan",
     "Shift",
     "Slice",
     "Stateful",

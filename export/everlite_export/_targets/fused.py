@@ -8,7 +8,7 @@ import numpy as np
 
 from everlite.common.arrays import Array
 from everlite.format.layout import DRAFTER, CacheLayout, Drafter, Rotary, Signature
-from everlite.format.manifest import ATTENTION, FUSED_DECODE, FUSED_DRAFT, FUSED_STEP, FUSED_VERIFY, Fused
+from everlite.format.manifest import ATTENTION, FUSED_DECODE, FUSED_DRAFT, FUSED_STEP, FUSED_VERIFY, OPERATORS, Fused
 from everlite_export import _ops as ops
 from everlite_export._ops.network import POSITIONS, TextNetwork
 from everlite_export._targets import cpu
@@ -86,13 +86,13 @@ class FusedState(cpu.HostState):
 def lower(network: TextNetwork, weights: Weights, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
     graphs = []
     for name in (FUSED_STEP, FUSED_DECODE, FUSED_VERIFY):
-        lowering = Lowering(name, network, weights)
+        lowering = Lowering(name, network, weights, fused=True)
         state = FusedState(lowering.graph, layout, _ANY_ROWS, "", 0)
         graphs.append(cpu.lower_step(lowering, network, state, drafter))
         if name != FUSED_STEP:
             lowering.graph.output("logits", lowering.run(network.logits, state), resizable=[0])
     if drafter:
-        lowering = Lowering(FUSED_DRAFT, network, weights)
+        lowering = Lowering(FUSED_DRAFT, network, weights, fused=True)
         signature = cpu.draft_signature(drafter)
         state = FusedState(lowering.graph, drafter.cache, signature, DRAFTER, len(layout.layers_by_window))
         graphs.append(cpu.lower_draft(lowering, network, state))
@@ -100,4 +100,5 @@ def lower(network: TextNetwork, weights: Weights, layout: CacheLayout, drafter: 
 
 
 def describe(graphs: list[Graph]) -> Fused:
-    return Fused([graph.name for graph in graphs], [ATTENTION])
+    codes = {operator.code for graph in graphs for operator in graph.operators}
+    return Fused([graph.name for graph in graphs], sorted(codes & OPERATORS))

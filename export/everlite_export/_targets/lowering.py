@@ -36,7 +36,9 @@ class State:
 class Lowering:
     """Builds one signature."""
 
-    def __init__(self, name: str, network: Network, weights: Weights) -> None:
+    def __init__(self, name: str, network: Network, weights: Weights, fused: bool = False) -> None:
+        """If `fused`, the signature may use everlite's own operators."""
+        self._fused = fused
         self.graph = Graph(name)
         self.values: dict[ops.Node, Tensor] = {}
         self._weights = weights

@@ -16,7 +16,7 @@ from everlite.common.errors import Error
 from everlite.common.pinned import FileChangedError
 from everlite.foreign import importing, placeholders
 from everlite.format.bundle import Bundle
-from everlite.format.manifest import ATTENTION, EMBEDDER, GRAPH, Contents, Manifest
+from everlite.format.manifest import EMBEDDER, GRAPH, OPERATORS, Contents, Manifest
 from everlite.format.static import StaticGraph
 
 _OWN_BYTES = 100_000_000  # Python, LiteRT and the tokenizer
@@ -38,7 +38,7 @@ def require_memory(manifest: Contents, cache_bytes: int) -> None:
 
 def kernels_for(manifest: Contents) -> str | None:
     """The instruction set of the kernels that would run this model here; None for built-in operators."""
-    if isinstance(manifest, Manifest) and manifest.fused and set(manifest.fused.operators) <= {ATTENTION}:
+    if isinstance(manifest, Manifest) and manifest.fused and set(manifest.fused.operators) <= OPERATORS:
         return kernels.chosen()
     return None
 

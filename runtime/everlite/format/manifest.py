@@ -25,7 +25,13 @@ DRAFT_TOKENS = "draft_tokens.npy"
 PREDECESSORS = "predecessors.npy"
 SUCCESSORS = "successors.npy"
 
-ATTENTION = "everlite.attention"  # a custom operator
+# The custom operators.
+ATTENTION = "everlite.attention"
+CONVOLUTION = "everlite.convolution"
+SCAN = "everlite.scan"
+EXPERTS = "everlite.experts"
+OPERATORS = frozenset([ATTENTION, CONVOLUTION, SCAN, EXPERTS])
+
 FUSED_STEP = "fused_step"
 FUSED_DECODE = "fused_decode"  # the same, with the logits of every row
 FUSED_VERIFY = "fused_verify"  # its twin, so that neither changes shape when drafts come and go
