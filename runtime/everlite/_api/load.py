@@ -7,7 +7,8 @@ from typing import overload
 
 from everlite._api.engine import Engine, Limits
 from everlite._api.model import Model
-from everlite._backends.opening import open_backend, require_memory
+from everlite._backends.opening import open_backend
+from everlite._backends.requirements import require_memory
 from everlite._speech.model import SpeechModel
 from everlite._state.eviction import Rule
 from everlite.common import checks, machine
