@@ -1,9 +1,10 @@
 """The vocabulary that a model family is written in. docs/families.md has it as a table."""
 
 from everlite_export._checkpoint.config import Config
-from everlite_export._ops import Node
+from everlite_export._ops import Node, Routing
 from everlite_export._ops.network import TextNetwork
 from everlite_export._vocabulary.builder import Builder
+from everlite_export._vocabulary.experts import experts
 from everlite_export._vocabulary.parts import Sizes, finish, gated_mlp, qkv, sizes, window, windows
 from everlite_export._vocabulary.rotary import rotary, rotary_from_options, rotary_options
 
@@ -11,8 +12,10 @@ __all__ = [
     "Builder",
     "Config",
     "Node",
+    "Routing",
     "Sizes",
     "TextNetwork",
+    "experts",
     "finish",
     "gated_mlp",
     "qkv",

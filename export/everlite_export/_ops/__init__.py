@@ -3,6 +3,7 @@
 from everlite_export._ops.activation import Activation, ActivationKind
 from everlite_export._ops.attention import Attend, AttendContext, AttendRelative
 from everlite_export._ops.convolution import CausalConvolution, Delay, Subsample, SubsampleStage
+from everlite_export._ops.experts import Experts, Routing
 from everlite_export._ops.layout import Join, Output, Slice
 from everlite_export._ops.linear import Embed, Linear, Mix
 from everlite_export._ops.node import Add, Input, Multiply, Node, Stateful, Stateless, ordered
@@ -20,6 +21,7 @@ __all__ = [
     "CausalConvolution",
     "Delay",
     "Embed",
+    "Experts",
     "Input",
     "Join",
     "LayerNorm",
@@ -31,6 +33,7 @@ __all__ = [
     "PositionScale",
     "RMSNorm",
     "Rope",
+    "Routing",
     "Scale",
     "Scan",
     "Shift",

@@ -48,6 +48,10 @@ class Builder:
         """Lets the tensors that match a shell pattern go unused."""
         self._files.unclaimed -= set(fnmatch.filter(self._files.unclaimed, pattern))
 
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        """A large tensor, by its whole name, to be read later. Its axes after the first become the columns."""
+        return Matrix.claimed(self._files, name, shape)
+
     def _matrix(self, name: str, *shape: int) -> Matrix:
         return Matrix.claimed(self._files, f"{name}.weight", shape)
 
