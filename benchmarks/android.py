@@ -19,7 +19,7 @@ _TOKENS = 128
 def main(_: list[str]) -> None:
     model = everlite.load(exported(), CONTEXT, threads=THREADS.value)
     with tempfile.TemporaryDirectory() as scratch, Core(Path(scratch)) as core:
-        core("open", bundle=model.path, context=CONTEXT, threads=THREADS.value)
+        kernels = core("open", bundle=model.path, context=CONTEXT, threads=THREADS.value)["kernels"]
 
         def java() -> float:
             core("clear")
@@ -31,6 +31,7 @@ def main(_: list[str]) -> None:
 
         ours, base = interleaved({"Java": java, "Python": python}).values()
     print_table(["Tokens a second", "Java", "Python"], [["Decode", f"{ours:.0f} ({ours / base:.2f}x)", f"{base:.0f}"]])
+    print(f"Kernels: {kernels or 'built-in'} in Java, {model.kernels} in Python.")
     print_machine()
 
 

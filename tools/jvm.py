@@ -18,6 +18,7 @@ class Core:
 
     def __init__(self, scratch: Path, processor: str | None = None) -> None:
         machine = "aarch64" if processor else platform.machine()
+        self.scratch = scratch
         libraries = scratch / "lib"
         build_libraries(libraries, f"{machine}-linux-gnu", f"manylinux_2_27_{machine}")
         run(

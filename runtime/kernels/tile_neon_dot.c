@@ -23,7 +23,7 @@ INLINE void encode(int16_t *out, Floats x) {
 INLINE Sum add_quad(Sum sum, Quad quad, const int16_t *left) {
   int8x8_t digits = vld1_s8((const int8_t *)left);
   __asm__(
-      ".arch armv8.2-a+dotprod\n"
+      ".arch armv8.4-a+simd\n"  // includes dot products; clang 14 ignores "+dotprod"
       "sdot %0.4s, %2.16b, %3.4b[0]\n"
       "sdot %1.4s, %2.16b, %3.4b[1]"
       : "+&w"(sum.high), "+&w"(sum.low)

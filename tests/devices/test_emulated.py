@@ -15,6 +15,8 @@ from support import on_device, tiny, tiny_speech
 
 pytestmark = pytest.mark.device
 
+INSTRUCTION_SETS = {"cortex-a53": "neon", "cortex-a72": "neon", "cortex-a76": "neon-dot"}
+
 
 @pytest.fixture(scope="module")
 def bundles(tmp_path_factory, make, make_drafted, speech):
@@ -34,6 +36,7 @@ def test_each_processor_gives_the_hosts_results(bundles, home):
     for count, processor in enumerate(sysroot.PROCESSORS, 2):
         found = json.loads(run(*sysroot.python(processor), on_device.__file__, bundles))
         assert found["machine"] == "aarch64"
+        assert found["kernels"] == [INSTRUCTION_SETS[processor]] * 4
         for name in ("float32 answer", "ngram", "dflash", "speech"):
             assert found[name] == expected[name], (processor, name)
         np.testing.assert_allclose(found["float32"], expected["float32"], atol=2e-3)

@@ -16,12 +16,12 @@ from support import kernel_cases
 
 pytestmark = pytest.mark.device
 
-SANITISED = [*build_kernels.FLAGS, "-O1", "-g", "-Werror", "-shared", "-fPIC", "-fno-sanitize-recover=all"]
+SANITISED = [*build_kernels.FLAGS, "-O1", "-g", "-Werror", "-fPIC", "-fno-sanitize-recover=all"]
 
 
 def test_this_processors_sets_under_the_sanitisers(tmp_path):
     library = tmp_path / "kernels.so"
-    run("gcc", *SANITISED, "-fsanitize=address,undefined", *build_kernels.sources(), "-o", library, "-lm")
+    run("gcc", *SANITISED, "-shared", "-fsanitize=address,undefined", *build_kernels.sources(), "-o", library, "-lm")
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}  # Python leaks at exit
     environment["LD_PRELOAD"] = run("gcc", "-print-file-name=libasan.so").strip()
     command = [sys.executable, kernel_cases.__file__, library]
@@ -40,8 +40,10 @@ def test_neon(processor, expected):
 def test_neon_under_the_address_sanitiser(tmp_path):
     """Clang instruments the code, and Debian's runtime for ARM64 checks it."""
     library = tmp_path / "kernels.so"
-    freestanding = ["--target=aarch64-linux-gnu", "-ffreestanding", "-nostdlib", "-fuse-ld=lld"]
-    run("clang", *SANITISED, *freestanding, "-fsanitize=address", *build_kernels.sources(), "-o", library)
+    freestanding = ["--target=aarch64-linux-gnu", "-ffreestanding"]
+    run("clang", *SANITISED, *freestanding, "-fsanitize=address", "-c", *build_kernels.sources(), cwd=tmp_path)
+    run("ld.lld", "-shared", *tmp_path.glob("*.o"), "-o", library)  # clang would look for a runtime of its own
+    assert b"__asan_report_load" in library.read_bytes()
     python = sysroot.python("cortex-a76", LD_PRELOAD="libasan.so.8")
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
     done = subprocess.run([*python, kernel_cases.__file__, library], env=environment, capture_output=True, text=True)

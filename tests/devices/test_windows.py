@@ -13,6 +13,7 @@ import pytest
 
 import everlite
 import wine
+from everlite._native import kernels
 from support import on_windows, tiny, tiny_speech
 
 pytestmark = pytest.mark.device
@@ -54,6 +55,7 @@ def scene(windows):
 def test_a_model_from_export_to_removal(scene, make):
     found = scene(on_windows.life, make().checkpoint)
     assert found["platform"] == "win32"
+    assert found["kernels"] == kernels.instruction_sets(kernels.library())[0] != kernels.PLAIN
     assert found["package"].endswith(r"\site\everlite\__init__.py")
     assert found["bundle"].startswith(rf"C:\users\{USER}\AppData\Local\everlite\models")
     tokens, evictions = on_windows.answer(make().bundle)

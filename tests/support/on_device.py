@@ -12,14 +12,16 @@ import everlite
 
 def results(folder):
     few = {"logit_bias": {1: 30, 2: 30, 3: 30}}  # so that some drafts are right
-    found = {"machine": platform.machine()}
+    found = {"machine": platform.machine(), "kernels": []}
     for name in ("float32", "int8", "int4"):
         with everlite.load(folder / name, 32, 4, 4, threads=2) as model:
+            found["kernels"].append(model.kernels)
             session = model.session()
             found[name] = session.logits([7 * i % 250 for i in range(60)])[::4].tolist()
             tokens = session.generate([1], 24, temperature=0, ignore_stop_tokens=True).tokens
             found[f"{name} answer"] = tokens, session.evictions
     with everlite.load(folder / "drafted", 32, 4, 8, threads=1) as model:
+        found["kernels"].append(model.kernels)
         for draft in ("ngram", "dflash"):
             result = model.generate([1, 2, 3] * 5, 30, temperature=0, seed=0, draft=draft, **few)
             found[draft] = result.tokens, result.stats.drafted, result.stats.accepted

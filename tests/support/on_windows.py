@@ -51,6 +51,7 @@ def life(checkpoint):
     found["unfinished"] = stored(".everlite-partial-*/**/*")
     with everlite.load(bundle) as model:  # it is closed but not collected when its files go
         model.generate([1], 1)
+        found["kernels"] = model.kernels
     found["rm"] = subprocess.run([*COMMAND, "rm", *everlite.list_bundles()], capture_output=True).returncode
     found["left"] = stored("*")
     return found

@@ -1,10 +1,14 @@
 // Native.java's calls, passed on to the C APIs of LiteRT and of Hugging Face's tokenizers.
 //
-// It is freestanding and imports only dlopen and dlsym, so plain clang builds it for Android with no NDK.
+// It is freestanding, as are the kernels that it is linked with, so plain clang builds it for Android with no NDK.
 
 #include <jni.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#include "kernels.h"
+
+_Static_assert(EVERLITE_ABI == 1, "StepTable.java writes the structures of kernels.h");
 
 void *dlopen(const char *name, int flags);
 void *dlsym(void *library, const char *name);
@@ -14,6 +18,8 @@ typedef struct { int32_t tag, padding, type; int64_t value; } EnvironmentOption;
 typedef struct { jint *ids; size_t count; } Encoded;
 
 enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY_INT = 2, LOG_ERRORS = 3, RANK_BITS = 0x7f };
+enum { FASTEST = 0, ALLOCATION_FAILURE = 2 };  // an instruction set, and a status of LiteRT's
+enum { ENVIRONMENT, MODEL, OPTIONS, COMPILED, KERNELS, HANDLES };
 
 #define SYMBOLS(X) \
   X(int, LiteRtCreateEnvironment, int, EnvironmentOption *, void **) \
@@ -22,6 +28,9 @@ enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY
   X(int, LiteRtSetOptionsHardwareAccelerators, void *, int) \
   X(int, LiteRtCreateOpaqueOptions, const char *, void *, void (*)(void *), void **) \
   X(int, LiteRtAddOpaqueOptions, void *, void *) \
+  X(int, LiteRtAddCustomOpKernelOption, void *, const char *, int, const void *, void *) \
+  X(int, LiteRtGetTensorBufferHostMemory, void *, void **) \
+  X(int, LiteRtGetTensorBufferTensorType, void *, TensorType *) \
   X(int, LiteRtCreateCompiledModel, void *, void *, void *, void **) \
   X(int, LiteRtGetModelSignature, void *, size_t, void **) \
   X(int, LiteRtGetSignatureKey, void *, const char **) \
@@ -48,7 +57,7 @@ enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY
 SYMBOLS(DECLARE)
 
 #define NATIVE(result, name, ...) \
-  JNIEXPORT result JNICALL Java_org_everlite_core_Native_##name(JNIEnv *env, jclass type, __VA_ARGS__)
+  JNIEXPORT result JNICALL Java_org_everlite_core_Native_##name(JNIEnv *env, jclass type, ##__VA_ARGS__)
 #define JNI(function, ...) (*env)->function(env, __VA_ARGS__)
 #define ADDRESS(buffer) JNI(GetDirectBufferAddress, buffer)
 
@@ -65,27 +74,46 @@ NATIVE(jstring, open, jobject name) {
 
 NATIVE(jlong, address, jobject buffer) { return (jlong)ADDRESS(buffer); }
 
+NATIVE(jstring, instructionSet) { return JNI(NewStringUTF, everlite_instruction_set(FASTEST)); }
+
 static void keep_payload(void *payload) {}
 
-NATIVE(jint, compile, jobject path, jobject settings, jlongArray handles) {
+static int add_settings(void *options, const char *key, void *toml) {
+  void *opaque;
+  int status = LiteRtCreateOpaqueOptions(key, toml, keep_payload, &opaque);
+  return status ? status : LiteRtAddOpaqueOptions(options, opaque);
+}
+
+static int add_kernels(void **made, Step *step, int threads) {
+  made[KERNELS] = everlite_create(step, FASTEST, threads);
+  if (!made[KERNELS]) return ALLOCATION_FAILURE;
+  return everlite_register(made[KERNELS], made[OPTIONS], LiteRtAddCustomOpKernelOption, LiteRtGetTensorBufferHostMemory,
+                           LiteRtGetTensorBufferTensorType);
+}
+
+NATIVE(jint, compile, jobject path, jobject cpuSettings, jobject runtimeSettings, jobject step, jint threads, jlongArray handles) {
   EnvironmentOption choices[] = {{OPTION_ACCELERATORS, 0, ANY_INT, CPU}, {OPTION_LOG_SEVERITY, 0, ANY_INT, LOG_ERRORS}};
-  void *made[4] = {0}, *opaque;  // the environment, the model, the options, the compiled model
-  int status = LiteRtCreateEnvironment(2, choices, &made[0]);
-  if (!status) status = LiteRtCreateModelFromFile(made[0], ADDRESS(path), &made[1]);
-  if (!status) status = LiteRtCreateOptions(&made[2]);
-  if (!status) status = LiteRtSetOptionsHardwareAccelerators(made[2], CPU);
-  if (!status) status = LiteRtCreateOpaqueOptions("xnnpack", ADDRESS(settings), keep_payload, &opaque);
-  if (!status) status = LiteRtAddOpaqueOptions(made[2], opaque);
-  if (!status) status = LiteRtCreateCompiledModel(made[0], made[1], made[2], &made[3]);
-  JNI(SetLongArrayRegion, handles, 0, 4, (jlong *)made);
+  void *made[HANDLES] = {0};
+  int status = LiteRtCreateEnvironment(2, choices, &made[ENVIRONMENT]);
+  if (!status) status = LiteRtCreateModelFromFile(made[ENVIRONMENT], ADDRESS(path), &made[MODEL]);
+  if (!status) status = LiteRtCreateOptions(&made[OPTIONS]);
+  if (!status) status = LiteRtSetOptionsHardwareAccelerators(made[OPTIONS], CPU);
+  if (!status) status = add_settings(made[OPTIONS], "xnnpack", ADDRESS(cpuSettings));
+  if (!status) status = add_settings(made[OPTIONS], "runtime_options_string", ADDRESS(runtimeSettings));
+  if (!status && step) status = add_kernels(made, ADDRESS(step), threads);
+  if (!status) status = LiteRtCreateCompiledModel(made[ENVIRONMENT], made[MODEL], made[OPTIONS], &made[COMPILED]);
+  JNI(SetLongArrayRegion, handles, 0, HANDLES, (jlong *)made);
   return status;
 }
 
-NATIVE(void, destroy, jlong environment, jlong model, jlong options, jlong compiled) {
-  if (compiled) LiteRtDestroyCompiledModel((void *)compiled);
-  if (options) LiteRtDestroyOptions((void *)options);
-  if (model) LiteRtDestroyModel((void *)model);
-  if (environment) LiteRtDestroyEnvironment((void *)environment);
+NATIVE(void, destroy, jlongArray handles) {
+  void *made[HANDLES];
+  JNI(GetLongArrayRegion, handles, 0, HANDLES, (jlong *)made);
+  if (made[COMPILED]) LiteRtDestroyCompiledModel(made[COMPILED]);
+  if (made[OPTIONS]) LiteRtDestroyOptions(made[OPTIONS]);
+  if (made[KERNELS]) everlite_destroy(made[KERNELS]);
+  if (made[MODEL]) LiteRtDestroyModel(made[MODEL]);
+  if (made[ENVIRONMENT]) LiteRtDestroyEnvironment(made[ENVIRONMENT]);
 }
 
 NATIVE(jstring, signatureName, jlong model, jint index) {

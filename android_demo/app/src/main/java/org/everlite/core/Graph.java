@@ -12,21 +12,29 @@ final class Graph implements AutoCloseable {
   private static final int MODEL = 1;
   private static final int COMPILED = 3;
 
-  private final long[] handles = new long[4];
-  private final ByteBuffer settings; // LiteRT does not copy them
+  final Selection selection;
+  final StepTable stepTable; // null for built-in operators
+  private final long[] handles = new long[5];
+  private final ByteBuffer cpuSettings; // LiteRT does not copy them
+  private final ByteBuffer runtimeSettings;
 
   /** With a null {@code weightCache}, the packed weights stay in memory. */
-  Graph(File file, int threads, File weightCache) {
+  Graph(Bundle bundle, Selection selection, int threads, File weightCache) {
+    this.selection = selection;
     String cache = weightCache == null ? ":memory" : weightCache.getPath();
-    settings = Native.text("num_threads = " + threads + "\nweight_cache_file_path = \"" + cache + "\"\n");
-    int status = Native.compile(Native.text(file.getPath()), settings, handles);
+    cpuSettings = Native.text("num_threads = " + threads + "\nweight_cache_file_path = \"" + cache + "\"\n");
+    runtimeSettings = Native.text(selection.asToml());
+    stepTable = selection.isFused() ? new StepTable(bundle.manifest.kvGroups.size()) : null;
+    ByteBuffer step = selection.isFused() ? stepTable.memory : null;
+    ByteBuffer path = Native.text(new File(bundle.folder, Manifest.GRAPH).getPath());
+    int status = Native.compile(path, cpuSettings, runtimeSettings, step, threads, handles);
     if (status != 0) {
       close();
       throw new EverliteException("LiteRT cannot load this model (status " + status + ").");
     }
   }
 
-  private static EverliteException disagreement(String name) {
+  static EverliteException disagreement(String name) {
     return new EverliteException("The graph and its manifest disagree about " + name + ". Export the model again.");
   }
 
@@ -72,7 +80,7 @@ final class Graph implements AutoCloseable {
 
   @Override
   public void close() {
-    Native.destroy(handles[0], handles[MODEL], handles[2], handles[COMPILED]);
+    Native.destroy(handles);
     Arrays.fill(handles, 0);
   }
 }

@@ -24,6 +24,8 @@ final class Manifest {
   final Set<Integer> stopTokens = new HashSet<>();
   final int[] suppressTokens; // never chosen
   final int[] beginSuppressTokens; // never chosen as an answer's first token
+  final Set<String> fusedSignatures = new HashSet<>(); // those that need our own kernels
+  final Set<String> fusedOperators = new HashSet<>();
   final Map<String, Json> files;
   final Json sampling, turns;
 
@@ -47,6 +49,11 @@ final class Manifest {
     suppressTokens = tokenIds(root.get("suppress_tokens"));
     beginSuppressTokens = tokenIds(root.get("begin_suppress_tokens"));
     turns = root.get("turns");
+    Json fused = root.get("fused");
+    if (!fused.isNull()) {
+      for (Json name : fused.get("signatures").items()) fusedSignatures.add(name.text());
+      for (Json name : fused.get("operators").items()) fusedOperators.add(name.text());
+    }
 
     Json cache = root.get("cache");
     int8Cache = cache.get("dtype").text().equals("int8");

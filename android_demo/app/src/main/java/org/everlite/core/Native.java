@@ -20,6 +20,11 @@ final class Native {
     opened = true;
   }
 
+  /** From one tensor of this size to the next, in the same memory. */
+  static long stride(long bytes) {
+    return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+  }
+
   /** Zeros that LiteRT can use in place. */
   static ByteBuffer allocate(long bytes) {
     if (bytes > Integer.MAX_VALUE - ALIGNMENT - OVERREAD) throw new OutOfMemoryError();
@@ -40,12 +45,19 @@ final class Native {
   /** Returns what is missing, or null. */
   private static native String open(ByteBuffer library);
 
-  private static native long address(ByteBuffer buffer);
+  static native long address(ByteBuffer buffer);
 
-  /** Fills four handles for {@link #destroy}, also when it fails. {@code settings} must outlive them. */
-  static native int compile(ByteBuffer path, ByteBuffer settings, long[] handles);
+  /** The fastest that this processor has, of those that the kernels are written for. */
+  static native String instructionSet();
 
-  static native void destroy(long environment, long model, long options, long compiled);
+  /**
+   * Fills five handles for {@link #destroy}, also when it fails. The settings and {@code step} must outlive them. With a
+   * null {@code step}, the kernels are left out.
+   */
+  static native int compile(
+      ByteBuffer path, ByteBuffer cpuSettings, ByteBuffer runtimeSettings, ByteBuffer step, int threads, long[] handles);
+
+  static native void destroy(long[] handles);
 
   /** Null past the last. */
   static native String signatureName(long model, int signature);

@@ -1,6 +1,7 @@
 package org.everlite.core;
 
 import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
 import java.nio.FloatBuffer;
 import java.util.Arrays;
 
@@ -19,20 +20,40 @@ final class Tensor implements AutoCloseable {
     }
   }
 
+  /** Tensors of one capacity, at even distances in one block of memory. */
+  static final class Stack {
+    final Tensor[] tensors;
+    final long stride; // bytes
+
+    Stack(int count, Type type, long capacity, int... free) {
+      tensors = new Tensor[count];
+      stride = Native.stride(capacity * type.bytes);
+      ByteBuffer memory = Native.allocate(count * stride);
+      for (int at = 0; at < count; at++) {
+        memory.position((int) (at * stride));
+        tensors[at] = new Tensor(memory.slice().order(ByteOrder.nativeOrder()), type, capacity, free);
+      }
+    }
+  }
+
   final Type type;
   final ByteBuffer bytes;
   final FloatBuffer floats;
-  private final long capacity;
+  final long capacity; // elements
   private final int[] free;
   private int[] shape;
   private long handle;
 
   /** {@code free} are the axes that may differ from the graph's, in order. */
   Tensor(Type type, long capacity, int... free) {
+    this(Native.allocate(capacity * type.bytes), type, capacity, free);
+  }
+
+  private Tensor(ByteBuffer bytes, Type type, long capacity, int[] free) {
     this.free = free;
     this.type = type;
     this.capacity = capacity;
-    bytes = Native.allocate(capacity * type.bytes);
+    this.bytes = bytes;
     floats = bytes.asFloatBuffer();
   }
 

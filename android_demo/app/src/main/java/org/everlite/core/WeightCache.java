@@ -8,7 +8,7 @@ import java.nio.charset.StandardCharsets;
 
 /**
  * XNNPACK's packed weights, on disk. XNNPACK trusts any file that it is given, so the name holds the graph's hash, the
- * build and the processor, and a file gets its name only once it is complete.
+ * selected signatures, the build and the processor, and a file gets its name only once it is complete.
  */
 public final class WeightCache {
   private final File folder;
@@ -22,22 +22,23 @@ public final class WeightCache {
 
   Graph compile(Bundle bundle, int threads) throws IOException {
     File graph = new File(bundle.folder, Manifest.GRAPH);
-    String key = bundle.manifest.sha256(Manifest.GRAPH) + build + Machine.processor();
+    Selection selection = new Selection(bundle.manifest);
+    String key = bundle.manifest.sha256(Manifest.GRAPH) + selection.asToml() + build + Machine.processor();
     String name = Streams.sha256(new ByteArrayInputStream(key.getBytes(StandardCharsets.UTF_8))).substring(0, 32);
     folder.mkdirs();
     File[] present = folder.listFiles();
     for (File file : present == null ? new File[0] : present) {
-      if (file.getName().equals(name + "-" + file.length())) return new Graph(graph, threads, file);
+      if (file.getName().equals(name + "-" + file.length())) return new Graph(bundle, selection, threads, file);
       Streams.delete(file);
     }
     // XNNPACK aborts the process when a write fails.
-    if (folder.getUsableSpace() < 1.25 * graph.length() + (1 << 20)) return new Graph(graph, threads, null);
+    if (folder.getUsableSpace() < 1.25 * graph.length() + (1 << 20)) return new Graph(bundle, selection, threads, null);
     File partial = new File(folder, "partial");
-    new Graph(graph, threads, partial).close();
+    new Graph(bundle, selection, threads, partial).close();
     try (RandomAccessFile written = new RandomAccessFile(partial, "rw")) {
       written.getFD().sync();
     }
     File whole = new File(folder, name + "-" + partial.length());
-    return new Graph(graph, threads, partial.renameTo(whole) ? whole : null);
+    return new Graph(bundle, selection, threads, partial.renameTo(whole) ? whole : null);
   }
 }

@@ -43,25 +43,29 @@ final class Driver {
     return values;
   }
 
-  /** Reads each piece of a trace, and reports the dropped tokens and the logits after it. */
+  /** Reads each piece of a trace, and reports the kernels that ran, and the dropped tokens and the logits after each. */
   private String replay(Json c) throws IOException {
     Bundle bundle = new Bundle(new File(c.get("bundle").text()));
     Rule rule = new Rule(integer(c.get("context")), integer(c.get("keep")), integer(c.get("drop")), null);
     StringBuilder result = new StringBuilder();
-    try (Graph graph = weights.compile(bundle, 1);
+    try (Graph graph = weights.compile(bundle, integer(c.get("threads")));
         Executor executor = new Executor(graph, bundle.manifest, rule)) {
       for (Json piece : c.get("pieces").items()) {
         executor.append(integers(piece));
         while (executor.unread() > 0) executor.step();
         result.append(",[").append(executor.dropped()).append(',').append(Arrays.toString(executor.logits())).append(']');
       }
+      return String.format("{\"kernels\":%s,\"pieces\":[%s]}", quoted(executor.selection.kernels), result.substring(1));
     }
-    return "[" + result.substring(1) + "]";
   }
 
   private String answer(Json c) {
     StringBuilder text = new StringBuilder();
-    chat.answer(c.get("message").text(), integer(c.get("tokens")), piece -> text.append(piece) != null);
+    try {
+      chat.answer(c.get("message").text(), integer(c.get("tokens")), piece -> text.append(piece) != null);
+    } catch (EverliteException error) {
+      return String.format("{\"error\":%s}", quoted(error.getMessage()));
+    }
     return String.format(
         "{\"text\":%s,\"tokens\":%s,\"held\":%s,\"evictions\":%s,\"rate\":%s}",
         quoted(text.toString()), Arrays.toString(chat.executor.recent(Integer.MAX_VALUE)), chat.executor.held(),
@@ -104,7 +108,7 @@ final class Driver {
         if (chat != null) chat.close();
         Bundle bundle = new Bundle(new File(c.get("bundle").text()));
         chat = new Chat(bundle, weights, integer(c.get("context")), integer(c.get("threads")));
-        return "{}";
+        return String.format("{\"kernels\":%s}", quoted(chat.executor.selection.kernels));
       case "clear":
         chat.clear();
         return "{}";
