@@ -237,7 +237,8 @@ static int64_t query_head(const Job *job, const Task *task, int64_t index) {
 static void write_output(const Job *job, const Task *task, int64_t index, const float *restrict result, float sum) {
   const Matrix *output = &job->attention->output;
   int64_t size = job->state->head_size;
-  float *restrict out = output->data + step_row(job, task, index) * output->columns + query_head(job, task, index) * size;
+  float *restrict out =
+      output->data + step_row(job, task, index) * output->columns + query_head(job, task, index) * size;
   float factor = 1 / sum;
   for (int64_t at = 0; at < size; at++) out[at] = result[at] * factor;
 }
@@ -326,7 +327,8 @@ typedef struct {
 static Plan plan_tasks(const Job *job) {
   Plan plan = {0};
   const State *state = job->state;
-  for (const Sequence *sequence = state->sequences; sequence < state->sequences + job->step->sequence_count; sequence++) {
+  const Sequence *end = state->sequences + job->step->sequence_count;
+  for (const Sequence *sequence = state->sequences; sequence < end; sequence++) {
     int64_t slots = 0;
     for (int run = 0; run < MOST_RUNS; run++) slots += sequence->runs[run].count;
     int64_t queries = sequence->rows * job->group;
@@ -342,7 +344,8 @@ static Plan plan_tasks(const Job *job) {
         for (int64_t index = 0; index < spans; index++) {
           int64_t count = least(block, queries - first);
           int64_t from = index ? sinks + index * span : 0;
-          Task task = {sequence, head, first, count, from, sinks + (index + 1) * span, index, spans, plan.partial_floats};
+          int64_t to = sinks + (index + 1) * span;
+          Task task = {sequence, head, first, count, from, to, index, spans, plan.partial_floats};
           if (job->tasks) job->tasks[plan.tasks] = task;
           plan.tasks++;
           if (spans > 1) plan.partial_floats += count * (job->width + 2);

@@ -31,7 +31,9 @@ static void attend_tile(Queries *queries, const Tile *tile, void *scratch) {
     for (int slot = 0; slot < tile->slots; slot++) {
       float weight = exp2f(scores[slot] - peak);
       queries->sums[index] += weight;
-      for (int at = 0; at < width; at++) result[at] += weight * element(tile->values, tile->value_scales, width, slot, at);
+      for (int at = 0; at < width; at++) {
+        result[at] += weight * element(tile->values, tile->value_scales, width, slot, at);
+      }
     }
   }
 }

@@ -67,7 +67,9 @@ INLINE void multiply_integers(Product *p, int first, int rows, int columns) {
   const Quad *right = (const Quad *)p->right + first;
   const char *prefetched = p->prefetched;
   for (int at = 0; at < p->depth; at += 4) {
-    EACH(line, (columns * LANES * 4 + LINE_BYTES - 1) / LINE_BYTES) __builtin_prefetch(prefetched + line * LINE_BYTES, 0, 2);
+    EACH(line, (columns * LANES * 4 + LINE_BYTES - 1) / LINE_BYTES) {
+      __builtin_prefetch(prefetched + line * LINE_BYTES, 0, 2);
+    }
     prefetched += columns * LANES * 4;
     EACH(row, rows) {
       const int16_t *left = (const int16_t *)(p->left + row * p->left_stride) + at;
@@ -153,7 +155,8 @@ INLINE void interleave_values(Quad *out, const Tile *tile, int width) {
 
 // Turns one query's products into weights, in place, with 1 for the tile's best score. Adds them to its softmax, and
 // gives the factors for its result so far and for this tile's.
-INLINE void weigh(Queries *queries, int index, const Tile *tile, Floats *scores, int is_int8, float *decay, float *gain) {
+INLINE void weigh(Queries *queries, int index, const Tile *tile, Floats *scores, int is_int8, float *decay,
+                  float *gain) {
   int vectors = tile->slots / LANES;
   const Floats *mask = (const Floats *)tile->masks[index];
   const Floats *scales = (const Floats *)tile->key_scales;

@@ -17,7 +17,8 @@ typedef struct { int32_t element; uint32_t rank; int32_t dimensions[8]; uint32_t
 typedef struct { int32_t tag, padding, type; int64_t value; } EnvironmentOption;
 typedef struct { jint *ids; size_t count; } Encoded;
 
-enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY_INT = 2, LOG_ERRORS = 3, RANK_BITS = 0x7f };
+enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY_INT = 2, LOG_ERRORS = 3 };
+enum { RANK_BITS = 0x7f };
 enum { FASTEST = 0, ALLOCATION_FAILURE = 2 };  // an instruction set, and a status of LiteRT's
 enum { ENVIRONMENT, MODEL, OPTIONS, COMPILED, KERNELS, HANDLES };
 
@@ -91,7 +92,8 @@ static int add_kernels(void **made, Step *step, int threads) {
                            LiteRtGetTensorBufferTensorType);
 }
 
-NATIVE(jint, compile, jobject path, jobject cpuSettings, jobject runtimeSettings, jobject step, jint threads, jlongArray handles) {
+NATIVE(jint, compile, jobject path, jobject cpuSettings, jobject runtimeSettings, jobject step, jint threads,
+       jlongArray handles) {
   EnvironmentOption choices[] = {{OPTION_ACCELERATORS, 0, ANY_INT, CPU}, {OPTION_LOG_SEVERITY, 0, ANY_INT, LOG_ERRORS}};
   void *made[HANDLES] = {0};
   int status = LiteRtCreateEnvironment(2, choices, &made[ENVIRONMENT]);

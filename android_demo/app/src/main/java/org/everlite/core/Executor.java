@@ -39,7 +39,8 @@ final class Executor implements AutoCloseable {
       named.put("sin_" + index, new Tensor(Tensor.Type.FLOAT32, CHUNK * angles[index].frequencies.length, 0));
     }
     for (Map.Entry<Integer, List<Integer>> entry : manifest.kvGroups.entrySet()) {
-      KVGroup group = new KVGroup(manifest, entry.getValue(), new Ring(rule, entry.getKey()), angles, selection.isFused());
+      Ring ring = new Ring(rule, entry.getKey());
+      KVGroup group = new KVGroup(manifest, entry.getValue(), ring, angles, selection.isFused());
       if (!selection.isFused()) group.addTo(named, groups.size(), entry.getValue());
       groups.add(group);
     }
@@ -116,7 +117,9 @@ final class Executor implements AutoCloseable {
       return;
     }
     stepTable.begin(rows);
-    for (int state = 0; state < groups.size(); state++) stepTable.describe(state, groups.get(state), length, nowDropped);
+    for (int state = 0; state < groups.size(); state++) {
+      stepTable.describe(state, groups.get(state), length, nowDropped);
+    }
     call.run();
     stepTable.requireSuccess();
   }

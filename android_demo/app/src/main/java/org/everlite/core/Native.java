@@ -51,11 +51,12 @@ final class Native {
   static native String instructionSet();
 
   /**
-   * Fills five handles for {@link #destroy}, also when it fails. The settings and {@code step} must outlive them. With a
-   * null {@code step}, the kernels are left out.
+   * Fills five handles for {@link #destroy}, also when it fails. The settings and {@code step} must outlive them.
+   * With a null {@code step}, the kernels are left out.
    */
   static native int compile(
-      ByteBuffer path, ByteBuffer cpuSettings, ByteBuffer runtimeSettings, ByteBuffer step, int threads, long[] handles);
+      ByteBuffer path, ByteBuffer cpuSettings, ByteBuffer runtimeSettings, ByteBuffer step, int threads,
+      long[] handles);
 
   static native void destroy(long[] handles);
 

@@ -4,8 +4,8 @@ import java.nio.ByteBuffer;
 import java.nio.LongBuffer;
 
 /**
- * Tells the kernels about the next run of one sequence, in the structures of runtime/kernels/kernels.h. The kernels trust
- * its addresses, so every size and slot is checked here against the memory behind them.
+ * Tells the kernels about the next run of one sequence, in the structures of runtime/kernels/kernels.h. The kernels
+ * trust its addresses, so every size and slot is checked here against the memory behind them.
  */
 final class StepTable {
   private static final int MOST_RUNS = 3;

@@ -43,7 +43,7 @@ final class Driver {
     return values;
   }
 
-  /** Reads each piece of a trace, and reports the kernels that ran, and the dropped tokens and the logits after each. */
+  /** Reports the kernels that ran, and the dropped tokens and the logits after each piece of a trace. */
   private String replay(Json c) throws IOException {
     Bundle bundle = new Bundle(new File(c.get("bundle").text()));
     Rule rule = new Rule(integer(c.get("context")), integer(c.get("keep")), integer(c.get("drop")), null);
