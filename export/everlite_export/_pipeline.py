@@ -25,6 +25,7 @@ from everlite_export._passes.adapters import MergedFiles
 from everlite_export._passes.calibrate import calibrate
 from everlite_export._targets import cpu, cpu_speech, fused
 from everlite_export._targets.decoder import cache_layout
+from everlite_export._targets.direct import DirectLowering
 from everlite_export._targets.litertlm import container
 from everlite_export._targets.litertlm import graphs as static
 from everlite_export._targets.lowering import Weights
@@ -146,7 +147,10 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
         tables = described.drafter.tables
     portable_graphs = cpu.lower(network, weights, layout, drafter)
     fused_graphs = fused.lower(network, weights, layout, drafter)
-    _writing.write_graphs(described.source, portable_graphs + fused_graphs, folder)
+    direct_graphs = []
+    if options.weights != "float32":
+        direct_graphs = fused.lower_direct(network, weights, layout, drafter)
+    _writing.write_graphs(described.source, portable_graphs + fused_graphs + direct_graphs, folder)
     for name, content in settings.files.items():
         (folder / name).write_bytes(content)
     for name, read in tables.items():
@@ -171,6 +175,7 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
         captures=captures or None,
         drafter=drafter,
         fused=fused.describe(fused_graphs),
+        direct=fused.describe(direct_graphs),
         learnt_positions=network.learnt_positions,
     )
     description.write(folder)
@@ -186,11 +191,15 @@ def _write_speech(source: Source, config: nn.Config, options: Options, folder: P
     settings = read_settings(source, config)
     network = nemotron.build(TensorFiles.of(source), settings)
     weights = run_speech_passes(network, options.weights)
-    _writing.write_graphs(source, cpu_speech.lower(network, weights), folder)
+    direct_graphs = []
+    if options.weights != "float32":
+        direct_graphs = cpu_speech.lower(network, weights, DirectLowering)
+    _writing.write_graphs(source, cpu_speech.lower(network, weights) + direct_graphs, folder)
     shutil.copyfile(source.fetch([]) / manifest.TOKENIZER, folder / manifest.TOKENIZER)
     description = manifest.SpeechManifest(
         **_writing.contents(source, config.get("model_type"), folder),
         options={"weights": options.weights},
+        direct=fused.describe(direct_graphs),
         **network.settings,
     )
     description.write(folder)

@@ -1,5 +1,6 @@
 """Runs a new bundle as a user would. That also packs its weights, so the first real load is a quick one."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,8 @@ def _try_text(bundle: Bundle[Manifest]) -> None:
     context = min(_CONTEXT, manifest.max_context)
     ids = np.linspace(0, manifest.vocabulary - 1, context, dtype=int).tolist()
     with everlite.load(bundle.folder, context, keep=0, drop=1) as model:
-        packed = [path.stat() for path in bundle.packed_folder.glob("*.xnnpack")]
-        with machine.releasing_pages(*packed):  # or the export's peak would be the whole model
+        mapped = [path.stat() for path in (bundle.folder / GRAPH, *bundle.packed_folder.glob("*.xnnpack"))]
+        with machine.releasing_pages(*mapped):  # or the export's peak would be the whole model
             for rows in _ROW_COUNTS:
                 if not np.isfinite(model.session().logits(ids[:rows])).all():
                     raise Error(f"the exported graph of {manifest.source} gives logits that are not finite")
@@ -32,11 +33,14 @@ def _try_text(bundle: Bundle[Manifest]) -> None:
 def try_out(folder: Path) -> None:
     bundle = open_bundle(folder)
     bundle.note_checked()  # saves hashing again, and has the packed weights pruned if this folder never lands
+    with (folder / GRAPH).open("r+b") as graph:  # our own products read it, and want huge pages
+        os.fsync(graph.fileno())
+        machine.drop_written_pages(graph.fileno())
     memory = machine.total_memory()
     if memory and bundle.manifest.files[GRAPH].size + _SPARE_BYTES > memory:  # it is for a larger device
         return
     if isinstance(bundle.manifest, Manifest):
         _try_text(Bundle(folder, bundle.manifest))
         return
-    with everlite.load(folder, lookahead=None) as model:
+    with everlite.load(folder, lookahead=None) as model, machine.releasing_pages((folder / GRAPH).stat()):
         model.transcribe(np.zeros(HOP))

@@ -17,8 +17,6 @@ enum {
   THREAD_ROW_COST = 20000,  // the same in channels of new rows
 };
 
-#define LOG2_E 1.44269504f
-
 typedef struct {
   const Sequence *sequence;
   int64_t head;
@@ -435,8 +433,9 @@ Status everlite_attend(Context *context, const Attention *attention) {
   plan_tasks(&job);
 
   clear_unused_rows(&job);
-  pool_run(context->pool, make_new_row, &job, step->rows, 1 + step->rows * kv_width / THREAD_ROW_COST);
-  pool_run(context->pool, run_task, &job, plan.tasks, 1 + plan.cost / THREAD_COST);
+  Pool *pool = context->pool;
+  pool_run(pool, make_new_row, &job, step->rows, pool_threads_for(pool, step->rows * kv_width, THREAD_ROW_COST));
+  pool_run(pool, run_task, &job, plan.tasks, pool_threads_for(pool, plan.cost, THREAD_COST));
   for (const Task *task = job.tasks; task < job.tasks + plan.tasks; task += task->spans) {
     if (task->spans > 1) merge(&job, task);
   }

@@ -33,6 +33,8 @@ const char *everlite_instruction_set(int index) {
   return set ? set->name : NULL;
 }
 
+int everlite_prefers_own_products(void) { return processor_features() == HAS_AVX2; }
+
 Context *everlite_create(Step *step, int instruction_set, int threads) {
   const InstructionSet *set = available(instruction_set);
   if (!set || threads < 1) return NULL;

@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct TensorType TensorType;
 
-enum { MOST_OPERATORS = 4 };
+enum { MOST_OPERATORS = 5 };
 
 // What LiteRT hands back to an operator.
 typedef struct {

@@ -109,6 +109,9 @@ EVERLITE_API int everlite_abi(void);
 // The names of the instruction sets that this processor has, the fastest first. Null past the last.
 EVERLITE_API const char *everlite_instruction_set(int index);
 
+// Whether our products are faster here than XNNPACK's: on x86-64 with AVX2, but with no int8 dot products.
+EVERLITE_API int everlite_prefers_own_products(void);
+
 // `step` must outlive the context, and describe each run before it starts. Null on failure.
 EVERLITE_API Context *everlite_create(Step *step, int instruction_set, int threads);
 EVERLITE_API void everlite_destroy(Context *context);

@@ -23,7 +23,7 @@ typedef struct {
   int (*destroy)(void *binding);
 } Kernel;
 
-static const Operator *const OPERATORS[MOST_OPERATORS] = {&ATTENTION};
+static const Operator *const OPERATORS[MOST_OPERATORS] = {&ATTENTION, &LINEAR};
 
 static int init(void *binding, const void *options, size_t bytes) { return 0; }
 
@@ -69,6 +69,18 @@ static int run(void *argument, size_t input_count, void *const *inputs, size_t o
   if (input_count <= MOST_INPUTS && output_count == 1) status = try_to_run(binding, input_count, inputs, outputs[0]);
   if (status) binding->context->step->status = status;
   return status;
+}
+
+static int is_named(const Operator *definition, const char *name) {
+  int at = 0;
+  while (name[at] && name[at] == definition->name[at]) at++;
+  return name[at] == definition->name[at];
+}
+
+Status everlite_run(Context *context, const char *name, const Tensor *inputs, int input_count, const Matrix *output) {
+  int index = 0;
+  while (!is_named(OPERATORS[index], name)) index++;
+  return OPERATORS[index]->run(context, inputs, input_count, output);
 }
 
 int everlite_register(Context *context, void *options, void *add_kernel, void *get_memory, void *get_type) {

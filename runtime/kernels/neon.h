@@ -39,3 +39,10 @@ INLINE int8x16_t load_square(const int8_t *rows, int stride) {
 INLINE int8x16_t transpose_square(int8x16_t bytes) {
   return vqtbl1q_s8(bytes, (uint8x16_t){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15});
 }
+
+INLINE Words widen_bytes(const char *bytes) { return (Words)vmovl_s8(vld1_s8((const int8_t *)bytes)); }
+
+INLINE Integers add_products(Integers sum, Words a, Words b) {
+  int32x4_t low = vmlal_s16((int32x4_t)sum, vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+  return (Integers)vmlal_high_s16(low, (int16x8_t)a, (int16x8_t)b);
+}

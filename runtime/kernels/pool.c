@@ -7,6 +7,12 @@
 #define FETCH_ADD(place, value) __atomic_fetch_add(&(place), value, __ATOMIC_SEQ_CST)
 #define EXCHANGE(place, value) __atomic_exchange_n(&(place), value, __ATOMIC_SEQ_CST)
 
+enum {
+  SPINS = 1 << 13,  // about a fifth of a millisecond
+  SPINS_BETWEEN_YIELDS = 1 << 9,
+  WAKING_FACTOR = 16,  // a helper that spins is worth a job so many times smaller
+};
+
 typedef struct {
   int64_t next;  // its share of the tasks; neighbouring tasks read neighbouring memory
   int64_t end;
@@ -22,6 +28,8 @@ struct Pool {
   int threads;
   int started;  // workers, with the caller
   int stopping;
+  int spins;
+  unsigned round;  // counts the jobs
   int open;    // how many workers the job has; 0 between jobs
   int inside;  // helpers that may be reading the job
   TaskFunction function;
@@ -38,18 +46,37 @@ static void take_tasks(Pool *pool, int index, int workers) {
   }
 }
 
-// It never spins: between our operators, the cores belong to XNNPACK's threads.
+static void spin_once(int spins) {
+#if defined(__x86_64__)
+  __asm__ volatile("pause");
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
+#endif
+  if (spins % SPINS_BETWEEN_YIELDS == SPINS_BETWEEN_YIELDS - 1) thread_yield();
+}
+
+static void wait_for_job(Worker *worker, unsigned last_round) {
+  Pool *pool = worker->pool;
+  for (int spins = 0; spins < LOAD(pool->spins); spins++) {
+    if (LOAD(pool->round) != last_round) return;
+    spin_once(spins);
+  }
+  STORE(worker->asleep, 1);
+  if (LOAD(pool->round) != last_round && EXCHANGE(worker->asleep, 0)) return;  // no post is coming
+  semaphore_wait(&worker->wake);
+}
+
 static void help(void *argument) {
   Worker *worker = argument;
   Pool *pool = worker->pool;
   for (;;) {
-    semaphore_wait(&worker->wake);
-    STORE(worker->asleep, 1);
+    unsigned round = LOAD(pool->round);
     if (LOAD(pool->stopping)) return;
     FETCH_ADD(pool->inside, 1);
     int workers = LOAD(pool->open);
     if (worker->index < workers) take_tasks(pool, worker->index, workers);
     FETCH_ADD(pool->inside, -1);
+    wait_for_job(worker, round);
   }
 }
 
@@ -57,7 +84,6 @@ static int start_helper(Pool *pool) {
   Worker *worker = &pool->workers[pool->started];
   worker->pool = pool;
   worker->index = pool->started;
-  worker->asleep = 1;
   worker->thread = (Thread){.run = help, .argument = worker};
   if (!semaphore_create(&worker->wake)) return 0;
   if (!thread_start(&worker->thread)) {
@@ -78,6 +104,7 @@ Pool *pool_create(int threads) {
 
 void pool_destroy(Pool *pool) {
   STORE(pool->stopping, 1);
+  FETCH_ADD(pool->round, 1);
   for (int index = 1; index < pool->started; index++) {
     Worker *worker = &pool->workers[index];
     semaphore_post(&worker->wake);
@@ -104,11 +131,20 @@ void pool_run(Pool *pool, TaskFunction function, const void *job, int64_t tasks,
     pool->workers[index].end = tasks * (index + 1) / workers;
   }
   STORE(pool->open, workers);
+  FETCH_ADD(pool->round, 1);
   for (int index = 1; index < workers; index++) {
     Worker *worker = &pool->workers[index];
     if (EXCHANGE(worker->asleep, 0)) semaphore_post(&worker->wake);
   }
   take_tasks(pool, 0, workers);
   STORE(pool->open, 0);
-  while (LOAD(pool->inside)) thread_yield();
+  for (int spins = 0; LOAD(pool->inside); spins = (spins + 1) % SPINS) spin_once(spins);
+}
+
+void pool_allow_spinning(Pool *pool) {
+  if (!pool->spins) STORE(pool->spins, SPINS);
+}
+
+int64_t pool_threads_for(const Pool *pool, int64_t cost, int64_t waking_cost) {
+  return 1 + cost * (pool->spins ? WAKING_FACTOR : 1) / waking_cost;
 }

@@ -18,4 +18,10 @@ void pool_destroy(Pool *pool);
 // helper that is late, could not start, or was left behind by fork() costs nothing.
 void pool_run(Pool *pool, TaskFunction function, const void *job, int64_t tasks, int64_t threads);
 
+// Has idle helpers spin for a moment before they sleep. It is only for a graph in which XNNPACK has one thread.
+void pool_allow_spinning(Pool *pool);
+
+// How many threads a job of `cost` is worth, if it takes `waking_cost` to pay for waking one.
+int64_t pool_threads_for(const Pool *pool, int64_t cost, int64_t waking_cost);
+
 #endif

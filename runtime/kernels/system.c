@@ -31,6 +31,7 @@ unsigned long getauxval(unsigned long type);
 
 int processor_features(void) {
   enum { AVX_STATE = 0x06, AVX512_STATE = 0xe6 };  // the registers that the system must save
+  enum { AVX_VNNI_BIT = 1 << 4 };
   unsigned a, b, c, d;
   __cpuid(1, a, b, c, d);
   if (!(c & bit_OSXSAVE) || !(c & bit_FMA) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return 0;
@@ -38,8 +39,12 @@ int processor_features(void) {
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if ((saved & AVX_STATE) != AVX_STATE || !(b & bit_AVX2)) return 0;
   unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
-  if ((saved & AVX512_STATE) != AVX512_STATE || (b & avx512) != avx512 || !(c & bit_AVX512VNNI)) return HAS_AVX2;
-  return HAS_AVX2 | HAS_AVX512_VNNI;
+  int features = HAS_AVX2;
+  if ((saved & AVX512_STATE) == AVX512_STATE && (b & avx512) == avx512 && c & bit_AVX512VNNI) {
+    features |= HAS_AVX512_VNNI;
+  }
+  if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & AVX_VNNI_BIT) features |= HAS_AVX_VNNI;
+  return features;
 }
 #elif defined(__aarch64__) && defined(_WIN32)
 int processor_features(void) {

@@ -20,7 +20,7 @@ float exp2f(float x);
 #define sqrtf __builtin_sqrtf
 #endif
 
-enum { HAS_AVX2 = 1, HAS_AVX512_VNNI = 2, HAS_DOT_PRODUCT = 4 };
+enum { HAS_AVX2 = 1, HAS_AVX512_VNNI = 2, HAS_DOT_PRODUCT = 4, HAS_AVX_VNNI = 8 };
 
 int processor_features(void);
 

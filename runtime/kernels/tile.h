@@ -5,6 +5,8 @@
 
 #include <stdint.h>
 
+#include "product.h"
+
 enum {
   TILE_SLOTS = 128,
   BLOCK_QUERIES = 96,  // most that share one reading of a tile
@@ -12,6 +14,7 @@ enum {
 };
 
 #define MASK_VALUE -1e30f
+#define LOG2_E 1.44269504f
 
 // Queries of one KV head, with their softmax over the tiles so far. Scores are in base 2.
 typedef struct {
@@ -53,7 +56,13 @@ typedef struct {
   float (*round_head)(int8_t *out, const float *head, int size);  // returns the scale
   void (*encode_queries)(Queries *queries);
   void (*attend_tile)(Queries *queries, const Tile *tile, void *scratch);
+  void (*transform_row)(float *out, const float *x, const RowTransform *transform);
+  float (*encode_row)(char *out, const float *row, int channels, int bits);  // returns the step
+  void (*multiply_panel)(const Panel *panel);
 } InstructionSet;
+
+// Each instruction set's file has functions of these names.
+#define FUNCTIONS transform_head, round_head, encode_queries, attend_tile, transform_row, encode_row, multiply_panel
 
 // For a tile's keys or values in another order, and the weights of all queries.
 static inline int64_t tile_scratch_bytes(int64_t width) { return sizeof(float) * TILE_SLOTS * (width + BLOCK_QUERIES); }

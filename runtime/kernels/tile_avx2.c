@@ -79,7 +79,16 @@ INLINE Sum add_quad(Sum sum, Quad quad, const int16_t *left) {
 
 INLINE Floats total(Sum sum) { return _mm256_cvtepi32_ps((__m256i)sum); }
 
-#include "tile_vector.h"
+INLINE Words widen_bytes(const char *bytes) {
+  return (Words)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)bytes));
+}
 
-const InstructionSet AVX2 = {"avx2", HAS_AVX2, transform_head, round_head, encode_queries, attend_tile};
+INLINE Integers add_products(Integers sum, Words a, Words b) {
+  return (Integers)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+}
+
+#include "tile_vector.h"
+#include "product_vector.h"
+
+const InstructionSet AVX2 = {"avx2", HAS_AVX2, FUNCTIONS};
 #endif

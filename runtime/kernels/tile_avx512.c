@@ -78,7 +78,14 @@ INLINE Sum add_quad(Sum sum, Quad quad, const int16_t *left) {
 
 INLINE Floats total(Sum sum) { return _mm512_cvtepi32_ps((__m512i)sum); }
 
-#include "tile_vector.h"
+INLINE Words widen_bytes(const char *bytes) {
+  return (Words)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)bytes));
+}
 
-const InstructionSet AVX512 = {"avx512-vnni", HAS_AVX512_VNNI, transform_head, round_head, encode_queries, attend_tile};
+INLINE Integers add_products(Integers sum, Words a, Words b) { return add_pair(sum, (__m512i)a, (__m512i)b); }
+
+#include "tile_vector.h"
+#include "product_vector.h"
+
+const InstructionSet AVX512 = {"avx512-vnni", HAS_AVX512_VNNI, FUNCTIONS};
 #endif

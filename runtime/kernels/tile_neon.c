@@ -26,6 +26,7 @@ INLINE Sum add_quad(Sum sum, Quad quad, const int16_t *left) {
 INLINE Floats total(Sum sum) { return (Floats)vcvtq_f32_s32(sum); }
 
 #include "tile_vector.h"
+#include "product_vector.h"
 
-const InstructionSet NEON = {"neon", 0, transform_head, round_head, encode_queries, attend_tile};
+const InstructionSet NEON = {"neon", 0, FUNCTIONS};
 #endif

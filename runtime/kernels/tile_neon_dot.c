@@ -34,6 +34,7 @@ INLINE Sum add_quad(Sum sum, Quad quad, const int16_t *left) {
 INLINE Floats total(Sum sum) { return (Floats)vcvtq_f32_s32(vaddq_s32(vshlq_n_s32(sum.high, 8), sum.low)); }
 
 #include "tile_vector.h"
+#include "product_vector.h"
 
-const InstructionSet NEON_DOT = {"neon-dot", HAS_DOT_PRODUCT, transform_head, round_head, encode_queries, attend_tile};
+const InstructionSet NEON_DOT = {"neon-dot", HAS_DOT_PRODUCT, FUNCTIONS};
 #endif

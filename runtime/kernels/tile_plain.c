@@ -2,6 +2,8 @@
 
 #define TARGET
 #include "head.h"
+#include "row.h"
+#include "product_plain.h"
 
 static float element(const char *rows, const float *scales, int width, int slot, int channel) {
   if (!scales) return ((const float *)rows)[slot * width + channel];
@@ -40,4 +42,4 @@ static void attend_tile(Queries *queries, const Tile *tile, void *scratch) {
 
 static void encode_queries(Queries *queries) { (void)queries; }
 
-const InstructionSet PLAIN = {"plain", 0, transform_head, round_head, encode_queries, attend_tile};
+const InstructionSet PLAIN = {"plain", 0, FUNCTIONS};

@@ -56,7 +56,7 @@ INLINE void store_sum(const Product *p, int row, int vector, Floats sum) {
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
-#define UNROLLED _Pragma("GCC unroll 4")
+#define UNROLLED _Pragma("GCC unroll 16")
 #endif
 #define EACH(index, count) UNROLLED for (int index = 0; index < (count); index++)
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -12,10 +13,10 @@ import sysroot
 import wheels
 from everlite._native import kernels
 from fetch import run
-from support import kernel_cases
 
 pytestmark = pytest.mark.device
 
+CHECK = Path(__file__).parents[1] / "support/check_kernels.py"
 SANITISED = [*build_kernels.FLAGS, "-O1", "-g", "-Werror", "-fPIC", "-fno-sanitize-recover=all"]
 
 
@@ -24,7 +25,7 @@ def test_this_processors_sets_under_the_sanitisers(tmp_path):
     run("gcc", *SANITISED, "-shared", "-fsanitize=address,undefined", *build_kernels.sources(), "-o", library, "-lm")
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}  # Python leaks at exit
     environment["LD_PRELOAD"] = run("gcc", "-print-file-name=libasan.so").strip()
-    command = [sys.executable, kernel_cases.__file__, library]
+    command = [sys.executable, CHECK, library]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == kernels.instruction_sets(kernels.library())
@@ -34,7 +35,7 @@ def test_this_processors_sets_under_the_sanitisers(tmp_path):
     ("processor", "expected"), [("cortex-a53", ["neon", "plain"]), ("cortex-a76", ["neon-dot", "neon", "plain"])]
 )
 def test_neon(processor, expected):
-    assert run(*sysroot.python(processor), kernel_cases.__file__).split() == expected
+    assert run(*sysroot.python(processor), CHECK).split() == expected
 
 
 def test_neon_under_the_address_sanitiser(tmp_path):
@@ -46,7 +47,7 @@ def test_neon_under_the_address_sanitiser(tmp_path):
     assert b"__asan_report_load" in library.read_bytes()
     python = sysroot.python("cortex-a76", LD_PRELOAD="libasan.so.8")
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
-    done = subprocess.run([*python, kernel_cases.__file__, library], env=environment, capture_output=True, text=True)
+    done = subprocess.run([*python, CHECK, library], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == ["neon-dot", "neon", "plain"]
 

@@ -85,7 +85,7 @@ def stateless(case, path):
     node = case.node
     tensors, feeds = declare_rows(graph, node, case.inputs, 2)
     if isinstance(node, ops.Linear):
-        (result,) = node.lower_together([node], *tensors.values(), to_nearest(node.matrix, "float32"))
+        result = graph.linear(*tensors.values(), to_nearest(node.matrix, "float32"), node.bias)
     else:
         result = node.lower(*tensors.values())
     return invoke(graph, result, feeds, path), np.s_[:]

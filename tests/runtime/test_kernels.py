@@ -15,10 +15,10 @@ from everlite._native import kernels
 from everlite._state.kv import KVGroup
 from support import tiny
 from support.kernel_cases import SHAPES, Case, Shape
+from support.operators import BAD_SHAPE
 
 LIBRARY = kernels.library()
 SETS = kernels.instruction_sets(LIBRARY)
-BAD_SHAPE = 1
 
 
 @pytest.fixture(autouse=True)
@@ -143,7 +143,7 @@ def test_a_bundle_that_needs_a_later_operator_runs_its_built_in_signatures(bundl
 
 def test_a_manifest_that_disagrees_with_the_kernels_settings_is_refused(bundle, tmp_path):
     wrong = edited(bundle, tmp_path / "wrong", lambda manifest: manifest["cache"]["layers"].pop())
-    with pytest.raises(everlite.Error, match="disagree about attention"):
+    with pytest.raises(everlite.Error, match="disagree about a custom operator"):
         everlite.load(wrong).generate([1, 2], 1)
 
 
@@ -155,14 +155,17 @@ def test_an_unknown_setting_is_refused_with_the_choices(bundle, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("count", [1, 3])
-def test_the_helpers_keep_to_the_thread_count_sleep_and_end(make, count):
+@pytest.mark.parametrize("products", ["xnnpack", "kernels"])
+def test_the_helpers_keep_to_the_thread_count_sleep_and_end(make, monkeypatch, count, products):
+    monkeypatch.setenv("EVERLITE_PRODUCTS", products)
+
     def threads():
         return set(Path("/proc/self/task").iterdir())
 
     def is_asleep(thread):
         return (thread / "stat").read_text().rpartition(")")[2].split()[0] == "S"
 
-    with everlite.load(make().bundle, threads=count) as model:
+    with everlite.load(make("int8").bundle, threads=count) as model:
         before = threads()  # with XNNPACK's
         model.session().logits(tiny.tokens(500))
         helpers = threads() - before

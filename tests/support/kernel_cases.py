@@ -1,12 +1,7 @@
-"""The attention kernel against NumPy, on odd shapes. As a script it checks every instruction set of a library.
-
-It needs only NumPy, so it also runs under emulation and the address sanitiser. No array has a spare byte.
-"""
+"""The attention kernel against NumPy, on odd shapes. No array has a spare byte."""
 
 import ctypes
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -184,10 +179,7 @@ class Case:
         return output
 
 
-if __name__ == "__main__":
-    opened = kernels.open_library(Path(sys.argv[1])) if sys.argv[1:] else kernels.library()
-    for name in kernels.instruction_sets(opened):
-        for listed in SHAPES.values():
-            for cache_dtype in ("float32", "int8"):
-                Case(listed, cache_dtype).check(opened, name)
-        print(name)
+def check_all(library, instruction_set):
+    for shape in SHAPES.values():
+        for dtype in ("float32", "int8"):
+            Case(shape, dtype).check(library, instruction_set)

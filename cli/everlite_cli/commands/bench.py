@@ -55,6 +55,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
             "evictions": runs[0].evictions,
             "threads": model.threads,
             "kernels": model.kernels,
+            "products": model.products,
         }
         for length, runs in results.items()
     ]

@@ -1,6 +1,5 @@
 """Operations that read a matrix."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,26 +45,6 @@ class Linear(Stateless):
         self.matrix = self.matrix.scaled_rows(factors)
         if self.bias is not None:
             self.bias = self.bias * factors
-
-    @staticmethod
-    def lower_together(projections: Sequence["Linear"], x: Tensor, weight: Stored) -> list[Tensor]:
-        """Projections of one input become one product: the input is quantised once, and the threads meet once.
-
-        `weight` has their matrices, one above the other.
-        """
-        g = x.graph
-        if len(projections) == 1:
-            return [g.linear(x, weight, projections[0].bias)]
-        bias = None
-        if any(projection.bias is not None for projection in projections):
-            bias = np.concatenate([projection.bias_or_zeros() for projection in projections])
-        product = g.linear(x, weight, bias)
-        results = []
-        start = 0
-        for projection in projections:
-            results.append(g.slice(product, 1, start, start + projection.width))
-            start += projection.width
-        return results
 
     def bias_or_zeros(self) -> Array:
         if self.bias is None:

@@ -12,7 +12,7 @@ from everlite_export._ops.node import Stateful
 class Scan(Stateful):
     """Its state is a matrix S [key size, value size] for each head. The inputs are q, k, v, g and perhaps beta.
 
-    For each row: S = exp(g) S; then S += k d', where d is beta (v - S'k), or with no beta just v; and the result is S'q.
+    For each row: S = exp(g) S; then S += k d', where d is beta (v - S'k), or with no beta just v; the result is S'q.
     g is at most 0. It and beta have one channel for each head. Consecutive heads share a head of q and k.
     """
 

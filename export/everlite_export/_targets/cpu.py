@@ -1,6 +1,7 @@
 """A bundle's text signatures: angles, masks and the KV cache come in, and the cache's new rows go out."""
 
 from everlite.format.layout import DRAFTER, SMALLEST_SCALE, CacheLayout, Drafter, Signature
+from everlite.format.manifest import HEAD
 from everlite_export._ops.network import TextNetwork
 from everlite_export._targets.attention import Rows, attention
 from everlite_export._targets.decoder import DecoderState
@@ -117,8 +118,7 @@ def lower_step(lowering: Lowering, network: TextNetwork, state: HostState, draft
     return graph
 
 
-def _lower_head(network: TextNetwork, weights: Weights) -> Graph:
-    lowering = Lowering("head", network, weights)
+def lower_head(lowering: Lowering, network: TextNetwork) -> Graph:
     graph = lowering.graph
     lowering.values[network.hidden] = graph.input("hidden", (1, network.hidden.width), resizable=[0])
     graph.output("logits", lowering.run(network.logits, State()), resizable=[0])
@@ -141,7 +141,7 @@ def lower(network: TextNetwork, weights: Weights, layout: CacheLayout, drafter: 
     for name, signature in SIGNATURES.items():
         lowering = Lowering(name, network, weights)
         graphs.append(lower_step(lowering, network, HostState(lowering.graph, layout, signature), drafter))
-    graphs.append(_lower_head(network, weights))
+    graphs.append(lower_head(Lowering(HEAD, network, weights), network))
     if drafter:
         lowering = Lowering("draft", network, weights)
         state = HostState(lowering.graph, drafter.cache, draft_signature(drafter), DRAFTER)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from everlite.common.arrays import Array
-from everlite.format.manifest import JOINT_ROWS, MEL_CONTEXT, SUBSAMPLING
+from everlite.format.manifest import JOINT, JOINT_ROWS, MEL_CONTEXT, PREDICT, SUBSAMPLING
 from everlite_export import _ops as ops
 from everlite_export._ops.network import TransducerNetwork
 from everlite_export._targets.attention import Rows, attention
@@ -122,19 +122,19 @@ def _run_as_written(lowering: Lowering, outputs: Mapping[str, ops.Node], state: 
         lowering.graph.output(name, lowering.values[node], resizable)
 
 
-def lower_encoder(network: TransducerNetwork, weights: Weights, frames: int) -> Graph:
-    lowering = Lowering(f"encode_{frames}", network, weights)
+def lower_encoder(network: TransducerNetwork, weights: Weights, frames: int, kind: type[Lowering] = Lowering) -> Graph:
+    lowering = kind(f"encode_{frames}", network, weights)
     state = EncoderState(lowering.graph, frames, network.settings["left_context"])
     _run_as_written(lowering, network.encoder, state, resizable=[0])
     state.finish()
     return lowering.graph
 
 
-def lower(network: TransducerNetwork, weights: Weights) -> list[Graph]:
+def lower(network: TransducerNetwork, weights: Weights, kind: type[Lowering] = Lowering) -> list[Graph]:
     chunks = {network.settings["wide"], *(lookahead + 1 for lookahead in network.settings["lookaheads"])}
-    graphs = [lower_encoder(network, weights, frames) for frames in sorted(chunks)]
-    for name, outputs in {"predict": network.predictor, "joint": network.joint}.items():
-        lowering = Lowering(name, network, weights)
+    graphs = [lower_encoder(network, weights, frames, kind) for frames in sorted(chunks)]
+    for name, outputs in {PREDICT: network.predictor, JOINT: network.joint}.items():
+        lowering = kind(name, network, weights)
         _run_as_written(lowering, outputs, _FixedInputs(lowering.graph), resizable=[])
         graphs.append(lowering.graph)
     return graphs

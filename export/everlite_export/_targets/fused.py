@@ -8,15 +8,25 @@ import numpy as np
 
 from everlite.common.arrays import Array
 from everlite.format.layout import DRAFTER, CacheLayout, Drafter, Rotary, Signature
-from everlite.format.manifest import ATTENTION, FUSED_DECODE, FUSED_DRAFT, FUSED_STEP, FUSED_VERIFY, OPERATORS, Fused
+from everlite.format.manifest import (
+    ATTENTION,
+    DIRECT,
+    FUSED_DECODE,
+    FUSED_DRAFT,
+    FUSED_STEP,
+    FUSED_VERIFY,
+    HEAD,
+    OPERATORS,
+    Fused,
+)
 from everlite_export import _ops as ops
 from everlite_export._ops.network import POSITIONS, TextNetwork
 from everlite_export._targets import cpu
+from everlite_export._targets.direct import NO_NORM, DirectLowering
 from everlite_export._targets.lowering import Lowering, Weights
 from everlite_export._tflite.graph import Graph, Tensor
 
 _ANY_ROWS = Signature(sessions=1, rows=None)  # only the kernel knows whose they are
-_NO_NORM = -1.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,7 @@ def _peeled(node: ops.Node, head_dim: int, rotary: Rotary | None) -> _Heads:
         node = node.inputs[0]
     if isinstance(node, ops.RMSNorm) and not isinstance(node, ops.LayerNorm) and node.size == head_dim:
         return _Heads(node.inputs[0], node.eps, gains)
-    return _Heads(node, _NO_NORM, gains)
+    return _Heads(node, NO_NORM, gains)
 
 
 def _common_rotary(node: ops.Attend) -> Rotary | None:
@@ -67,14 +77,13 @@ class FusedState(cpu.HostState):
         rotary = _common_rotary(node)
         q, k = (_peeled(source, node.head_dim, rotary) for source in node.inputs[:2])
         sources = [values[q.source], values[k.source]]
-        places = [source.columns_of or (source, 0) for source in sources]
+        v = values[node.inputs[2]]
         # XNNPACK sends its threads to sleep if they took part in the last operator before ours, and waking them
-        # takes longer than a short attention. So the values are copied out of the product, by the caller alone.
-        places.append((values[node.inputs[2]], 0))
+        # takes longer than a short attention. So the values are copied out of its product, by the caller alone.
+        places = [*(source.place for source in sources), v.place if g.name.startswith(DIRECT) else (v, 0)]
         matrices, columns = zip(*places, strict=True)
         settings = struct.pack("<5i2f", *self._places[layer_index], *columns, q.epsilon, k.epsilon)
-        constants = np.frombuffer(settings, np.int32), q.gains, k.gains
-        inputs = [*matrices, *(g.constant(constant[None]) for constant in constants)]
+        inputs = [*matrices, g.settings(settings), g.constant(q.gains[None]), g.constant(k.gains[None])]
         if rotary:
             inputs += self.angles(self.layout.rotaries.index(rotary))
         return g.apply(ATTENTION, inputs, sources[0].shape)
@@ -83,22 +92,35 @@ class FusedState(cpu.HostState):
         """The kernel hands the new rows to the runtime itself."""
 
 
-def lower(network: TextNetwork, weights: Weights, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
+def lower(
+    network: TextNetwork,
+    weights: Weights,
+    layout: CacheLayout,
+    drafter: Drafter | None,
+    kind: type[Lowering] = Lowering,
+) -> list[Graph]:
     graphs = []
     for name in (FUSED_STEP, FUSED_DECODE, FUSED_VERIFY):
-        lowering = Lowering(name, network, weights, fused=True)
+        lowering = kind(name, network, weights, fused=True)
         state = FusedState(lowering.graph, layout, _ANY_ROWS, "", 0)
         graphs.append(cpu.lower_step(lowering, network, state, drafter))
         if name != FUSED_STEP:
             lowering.graph.output("logits", lowering.run(network.logits, state), resizable=[0])
     if drafter:
-        lowering = Lowering(FUSED_DRAFT, network, weights, fused=True)
+        lowering = kind(FUSED_DRAFT, network, weights, fused=True)
         signature = cpu.draft_signature(drafter)
         state = FusedState(lowering.graph, drafter.cache, signature, DRAFTER, len(layout.layers_by_window))
         graphs.append(cpu.lower_draft(lowering, network, state))
     return graphs
 
 
-def describe(graphs: list[Graph]) -> Fused:
+def lower_direct(network: TextNetwork, weights: Weights, layout: CacheLayout, drafter: Drafter | None) -> list[Graph]:
+    head = cpu.lower_head(DirectLowering(HEAD, network, weights), network)
+    return [*lower(network, weights, layout, drafter, DirectLowering), head]
+
+
+def describe(graphs: list[Graph]) -> Fused | None:
+    if not graphs:
+        return None
     codes = {operator.code for graph in graphs for operator in graph.operators}
     return Fused([graph.name for graph in graphs], sorted(codes & OPERATORS))

@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
+from everlite.common.arrays import Array
 from everlite_export import _ops as ops
 from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._ops.network import Network
@@ -60,14 +63,27 @@ class Lowering:
             case ops.Embed():
                 return node.lower(inputs[0], self._weights.of(node.matrix))
             case ops.Linear():
-                return self._lower_with_siblings(node, inputs[0])
+                return self._lower_with_siblings(node)
         assert isinstance(node, ops.Stateless)
         return node.lower(*inputs)
 
-    def _lower_with_siblings(self, node: ops.Linear, x: Tensor) -> Tensor:
+    def _lower_with_siblings(self, node: ops.Linear) -> Tensor:
+        """Projections of one input become one product: the input is quantised once, and the threads meet once."""
+        source = node.inputs[0]
         dtype = self._weights.of(node.matrix).dtype
-        readers = [user for user in self._users[node.inputs[0]] if isinstance(user, ops.Linear)]
+        readers = [user for user in self._users[source] if isinstance(user, ops.Linear)]
         siblings = [reader for reader in readers if self._weights.of(reader.matrix).dtype == dtype]
-        weight = self._weights.of(*(sibling.matrix for sibling in siblings))
-        self.values.update(zip(siblings, ops.Linear.lower_together(siblings, x, weight), strict=True))
+        bias = None
+        if any(sibling.bias is not None for sibling in siblings):
+            bias = np.concatenate([sibling.bias_or_zeros() for sibling in siblings])
+        product = self._multiply(source, self._weights.of(*(sibling.matrix for sibling in siblings)), bias)
+        if len(siblings) == 1:
+            return product
+        start = 0
+        for sibling in siblings:
+            self.values[sibling] = self.graph.slice(product, 1, start, start + sibling.width)
+            start += sibling.width
         return self.values[node]
+
+    def _multiply(self, source: ops.Node, weight: Stored, bias: Array | None) -> Tensor:
+        return self.graph.linear(self.values[source], weight, bias)

@@ -13,7 +13,7 @@ import numpy as np
 
 from everlite.common.arrays import Array
 
-DType = Literal["float32", "int32", "int8", "int4"]
+DType = Literal["float32", "int32", "int8", "int4", "uint8"]
 Shape = tuple[int, ...]
 
 INT8_STEP = 1 / 127  # an int8 tensor that is not a weight stands for values from -1 to 1
@@ -40,6 +40,13 @@ class Stored:
         return math.prod(self.shape) * bits // 8
 
 
+@dataclass(frozen=True)
+class Scales:
+    """Those of a weight's rows, as a tensor of their own."""
+
+    weight: Stored
+
+
 def stack(parts: Sequence[Stored]) -> Stored:
     """One above the other."""
     shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
@@ -53,10 +60,15 @@ class Tensor:
     shape: Shape
     dtype: DType
     name: str = ""
-    data: Array | Stored | None = None
+    data: Array | Stored | Scales | None = None
     resizable: Sequence[int] = ()  # axes
     view_of: "Tensor | None" = None  # for the result of a reshape
     columns_of: "tuple[Tensor, int] | None" = None  # for a slice of a matrix's columns: that matrix, and the first
+
+    @property
+    def place(self) -> "tuple[Tensor, int]":
+        """A matrix that holds it, and its first column there. A kernel that takes these needs no copy."""
+        return self.columns_of or (self, 0)
 
     def __add__(self, other: "Operand") -> "Tensor":
         return self.graph.binary("ADD", self, other)
@@ -134,6 +146,20 @@ class Graph:
             name = value.name if isinstance(value, Stored) else ""
             self._constants[key] = Tensor(self, value.shape, dtype, name, value)
         return self._constants[key]
+
+    def bytes_of(self, weight: Stored) -> Tensor:
+        """The same memory as uint8 [rows, bytes]. LiteRT gives a custom operator neither int4 nor scales."""
+        return Tensor(self, (weight.shape[0], weight.nbytes // weight.shape[0]), "uint8", weight.name, weight)
+
+    def scales_of(self, weight: Stored) -> Tensor:
+        """[1, rows]."""
+        if weight.dtype == "float32":
+            return self.constant(np.ones((1, weight.shape[0]), np.float32))
+        return Tensor(self, (1, weight.shape[0]), "float32", data=Scales(weight))
+
+    def settings(self, packed: bytes) -> Tensor:
+        """A custom operator's, which takes them as int32 [1, words]."""
+        return self.constant(np.frombuffer(packed, np.int32)[None])
 
     def integers(self, values: int | Sequence[int]) -> Tensor:
         return self.constant(np.array(values, np.int32))

@@ -6,6 +6,7 @@ blanks for them and written last.
 """
 
 import struct
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from everlite.common.arrays import Array
-from everlite_export._tflite.graph import INT8_STEP, Graph, Operator, Stored, Tensor
+from everlite_export._tflite.graph import INT8_STEP, Graph, Operator, Scales, Stored, Tensor
 
 _ALIGNMENT = 64
 _GREATER_CODES = 127  # stands in the old one-byte field for the codes that do not fit it
@@ -34,7 +35,7 @@ class _Flatbuffer:
         self.codes: dict[str, int] = {}
         self.buffers = [self.table("Buffer")]  # buffer 0 means "no data"
         self.offset_blanks: dict[Stored, int] = {}
-        self.scale_blanks: dict[Stored, int] = {}
+        self.scale_blanks: dict[Stored, list[int]] = defaultdict(list)
 
     def once(self, key: object, build: Callable[[], int]) -> int:
         if key not in self.shared:
@@ -60,7 +61,7 @@ class _Flatbuffer:
             self.builder.PrependUOffsetTRelative(offset)
         return int(self.builder.EndVector())
 
-    def buffer(self, data: Array | Stored) -> int:
+    def buffer(self, data: Array | Stored | Scales) -> int:
         """Returns an index into the model's buffers."""
         if isinstance(data, Stored):
             schema.BufferStart(self.builder)
@@ -69,8 +70,12 @@ class _Flatbuffer:
             self.offset_blanks[data] = self.builder.Offset()
             self.buffers.append(schema.BufferEnd(self.builder))
         else:
-            self.builder.Prep(_ALIGNMENT, data.nbytes)  # LiteRT hands a custom operator no memory on a lesser boundary
-            self.buffers.append(self.table("Buffer", data=self.builder.CreateByteVector(data.tobytes())))
+            content = bytes(4 * data.weight.shape[0]) if isinstance(data, Scales) else data.tobytes()
+            self.builder.Prep(_ALIGNMENT, len(content))  # LiteRT hands a custom operator no memory on a lesser boundary
+            vector = self.builder.CreateByteVector(content)
+            if isinstance(data, Scales):
+                self.scale_blanks[data.weight].append(vector - 4)
+            self.buffers.append(self.table("Buffer", data=vector))
         return len(self.buffers) - 1
 
     def quantization(self, weight: Stored | None) -> int:
@@ -78,7 +83,7 @@ class _Flatbuffer:
         count = weight.shape[0] if weight else 1
         scales = self.builder.CreateNumpyVector(np.full(count, INT8_STEP, "<f4"))
         if weight:
-            self.scale_blanks[weight] = scales - 4  # past the vector's length
+            self.scale_blanks[weight].append(scales - 4)  # past the vector's length
         return self.table("QuantizationParameters", scale=scales, zeroPoint=self.vector(np.zeros(count), "<i8"))
 
     def tensor(self, tensor: Tensor, index: int) -> int:
@@ -90,7 +95,7 @@ class _Flatbuffer:
             signature = [-1 if axis in tensor.resizable else n for axis, n in enumerate(tensor.shape)]
             fields["shapeSignature"] = self.vector(signature)
         if data is not None:
-            key = data if isinstance(data, Stored) else data.tobytes()
+            key = data if isinstance(data, Stored | Scales) else data.tobytes()
             fields["buffer"] = self.once(("buffer", key), lambda: self.buffer(data))
         if tensor.dtype in ("int8", "int4"):
             fields["quantization"] = self.once(("scales", weight), lambda: self.quantization(weight))
@@ -172,9 +177,9 @@ def write(path: Path, graphs: Sequence[Graph], advance: Callable[[int], object] 
                 if band_scales is not None:
                     scales += band_scales.astype("<f4").tobytes()
             assert file.tell() - start == weight.nbytes, weight.name
-            if weight in flatbuffer.scale_blanks:
+            for scale_blank in flatbuffer.scale_blanks[weight]:
                 assert len(scales) == 4 * weight.shape[0], weight.name
-                at = len(header) - flatbuffer.scale_blanks[weight]
+                at = len(header) - scale_blank
                 header[at : at + len(scales)] = scales
         file.write(bytes(2 * _ALIGNMENT))  # XNNPACK reads a little past the last tensor
         file.seek(0)

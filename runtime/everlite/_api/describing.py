@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from everlite._backends.opening import kernels_for
+from everlite._native.selection import select
 from everlite.format import catalog
 from everlite.format.bundle import PathLike, open_bundle
 
@@ -10,4 +10,6 @@ from everlite.format.bundle import PathLike, open_bundle
 def describe_bundle(model: PathLike) -> catalog.BundleInfo:
     """Reads a bundle's manifest, without loading the model."""
     bundle = open_bundle(model)
-    return dataclasses.replace(catalog.describe(bundle), kernels=kernels_for(bundle.manifest) or catalog.BUILT_IN)
+    selection = select(bundle.manifest)
+    kernels = selection.kernels or catalog.BUILT_IN
+    return dataclasses.replace(catalog.describe(bundle), kernels=kernels, products=selection.products)

@@ -34,7 +34,8 @@ class Model(HasEngine):
         self.path = engine.bundle.folder
         self.tokenizer = engine.tokenizer
         self.threads = engine.limits.threads
-        self.kernels = engine.backend.kernels or BUILT_IN
+        self.kernels = engine.backend.selection.kernels or BUILT_IN
+        self.products = engine.backend.selection.products
         self.max_sessions = engine.limits.max_sessions
         self.context = engine.rule.context
         self.keep = engine.rule.keep

@@ -6,6 +6,7 @@ from collections import abc
 from dataclasses import dataclass
 from typing import Any
 
+from everlite._native.selection import EVERYTHING, Selection
 from everlite._state.eviction import Rule
 from everlite._state.sequence import Sequence
 from everlite._state.state import State
@@ -58,7 +59,7 @@ class Backend(ABC):
     """Owns the storage of states, and runs steps. Only the holder of the scheduler's lock may use it."""
 
     capabilities: Capabilities
-    kernels: str | None = None  # the instruction set of our own kernels, if they run
+    selection: Selection = EVERYTHING
 
     @abstractmethod
     def new_state(self, rule: Rule) -> State: ...

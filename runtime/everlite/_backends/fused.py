@@ -55,10 +55,9 @@ class FusedBackend(HostBackend):
 
     def __init__(self, model: CompiledModel, manifest: Manifest, context: int, first_position: int = 0) -> None:
         super().__init__(model, manifest, context, first_position)
-        assert model.step_table
-        self._table = model.step_table
+        assert model.selection.step_table
+        self._table = model.selection.step_table
         self._bind = functools.lru_cache(KEPT_SHAPES)(functools.partial(_Binding, model, manifest))
-        self.kernels = self._table.instruction_set
         self.capabilities = Capabilities(_BATCH_ROWS, tree_masks=True, hidden_states=True, logits_of_all_rows=True)
 
     def new_state(self, rule: Rule) -> HostState:
@@ -82,5 +81,4 @@ class FusedBackend(HostBackend):
                 parts.append(kernels.Part(groups[group].for_kernels, firsts[index], progress.length, own, runs))
                 self._table.describe(group, index, parts[-1])
         binding.call()
-        self._table.require_success()
         return binding.buffers, firsts

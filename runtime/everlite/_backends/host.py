@@ -13,7 +13,7 @@ from everlite._state.ring import RowTree
 from everlite._state.sequence import Sequence
 from everlite.common.arrays import Array
 from everlite.format.layout import DRAFTER
-from everlite.format.manifest import Manifest
+from everlite.format.manifest import HEAD, Manifest
 from everlite.format.rotary import Angles
 from everlite.format.states import KVSpec
 
@@ -62,6 +62,7 @@ class HostBackend(Backend):
     def __init__(self, model: CompiledModel, manifest: Manifest, context: int, first_position: int = 0) -> None:
         """Rotary attention depends on distance alone, so `first_position` changes nothing but rounding."""
         self.model = model
+        self.selection = model.selection
         self._manifest = manifest
         self._first_position = first_position
         self._specs = manifest.states
@@ -155,4 +156,4 @@ def _rotations(spec: KVSpec, context: int) -> Rotations:
 def _bind_head(model: CompiledModel, manifest: Manifest, count: int) -> tuple[Array, Array, Call]:
     hidden = Tensors.zeros(["hidden"], (count, manifest.width), free=[0])
     logits = Tensors.zeros(["logits"], (count, manifest.vocabulary), free=[0])
-    return hidden.stack[0], logits.stack[0], model.bind("head", [hidden, logits])
+    return hidden.stack[0], logits.stack[0], model.bind(HEAD, [hidden, logits])

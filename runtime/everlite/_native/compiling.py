@@ -5,13 +5,13 @@ import functools
 import json
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from dataclasses import dataclass
 
 import numpy as np
 
 from everlite._native import api, chatter, kernels
+from everlite._native.selection import EVERYTHING, Selection
 from everlite._native.tensors import TensorType, zeros
 from everlite.common.arrays import Array
 
@@ -38,17 +38,6 @@ _EMPTY_GRAPH = bytes.fromhex(
 Signatures = dict[str, tuple[int, dict[str, TensorType], dict[str, TensorType]]]  # index, inputs, outputs
 
 _keep_payload = ctypes.CFUNCTYPE(None, c_void_p)(lambda _: None)  # Python owns the options' text
-
-
-@dataclass(frozen=True)
-class Selection:
-    """What to prepare of a graph."""
-
-    signatures: Sequence[str] = ()  # none is all
-    step_table: kernels.StepTable | None = None  # if they need our own kernels
-
-
-EVERYTHING = Selection()
 
 
 class _EnvironmentOption(ctypes.Structure):
@@ -146,7 +135,9 @@ class Compilation:
     def _options(self, threads: int, weight_cache: int | None) -> c_void_p:
         options = self._own("Options", "CreateOptions")
         api.call("SetOptionsHardwareAccelerators", options, _CPU)
-        cpu = f"num_threads = {threads}\n"
+        cpu = (
+            f"num_threads = {1 if self._selection.direct else threads}\n"  # two pools that spin would starve each other
+        )
         if weight_cache is None:
             cpu += 'weight_cache_file_path = ":memory"\n'
         else:

@@ -139,7 +139,8 @@ class StepTable:
         self._specs = specs
         self._forms = [(len(spec.layers), spec.heads, spec.head_size, spec.dtype == "int8") for spec in specs]
         self._states = np.zeros((len(specs), _STATE_FIELDS), np.int64)
-        self._states[:, :5] = [[*form, spec.window or 0] for form, spec in zip(self._forms, specs, strict=True)]
+        for fields, form, spec in zip(self._states, self._forms, specs, strict=True):
+            fields[:5] = *form, spec.window or 0
         self._step = np.array([0, 0, 0, len(specs), self._states.ctypes.data], np.int64)
         self.address = int(self._step.ctypes.data)
         self._shape: object = None
@@ -172,14 +173,14 @@ class StepTable:
             _require(0 <= slot <= slot + count <= cache.slots, "slots outside the cache")
             fields += first, slot, count
         self._sequences[state, index] = fields + [0] * (_SEQUENCE_FIELDS - len(fields))
-        self._step[0] = 0
 
     def require_success(self) -> None:
         status = self._step[0]
+        self._step[0] = 0
         if status == _OUT_OF_MEMORY:
             raise MemoryError
         if status:
-            raise Error("the graph and its manifest disagree about attention; export the model again")
+            raise Error("the graph and its manifest disagree about a custom operator; export the model again")
 
 
 def create_context(found: ctypes.CDLL, table: StepTable, threads: int) -> c_void_p:

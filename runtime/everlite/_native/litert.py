@@ -14,12 +14,14 @@ import numpy as np
 
 from everlite._native import api
 from everlite._native.api import library_path
-from everlite._native.compiling import EVERYTHING, Compilation, Selection, Signatures
+from everlite._native.compiling import Compilation, Signatures
+from everlite._native.selection import EVERYTHING, Selection
 from everlite._native.tensors import Tensors, TensorType, zeros
 from everlite.common.errors import Error
 from everlite.common.pinned import PinnedFile
+from everlite.format.manifest import DIRECT
 
-__all__ = ["Call", "CompiledModel", "Selection", "Tensors", "library_path", "zeros"]
+__all__ = ["Call", "CompiledModel", "Tensors", "library_path", "zeros"]
 
 _RUN = "RunCompiledModel"
 
@@ -62,7 +64,8 @@ class _Graph:
 
     def release_pages(self) -> None:
         mapping = self._mapping()
-        if mapping and sys.platform == "linux" and not self._sizes:  # with sizes, LiteRT has written to it
+        in_use = self._sizes or self._selection.direct  # with sizes, LiteRT has written to it
+        if mapping and sys.platform == "linux" and not in_use:
             mapping.madvise(mmap.MADV_DONTNEED)
 
     def run(self, arguments: Sequence[object]) -> int:
@@ -94,7 +97,7 @@ class CompiledModel:
             packed = weight_cache
             weight_cache = None
         graph = _Graph(file, threads, packed, sizes or {}, selection)
-        self.step_table = selection.step_table
+        self.selection = selection
         self.signatures: Signatures = file.unchanged(lambda: graph.compile(weight_cache).signatures())
         self._open = [graph]  # closing only drops this reference, and a run holds one of its own
         self._on_close = ExitStack()
@@ -119,6 +122,8 @@ class CompiledModel:
 
     def bind(self, signature: str, tensors: Sequence[Tensors]) -> "Call":
         """Prepares a run. Inputs take the shapes of their tensors; a change of shape costs the next run some time."""
+        if self.selection.direct:
+            signature = DIRECT + signature
         return Call(self, signature, tensors)
 
     def run(self, arguments: Sequence[object]) -> None:
@@ -126,6 +131,8 @@ class CompiledModel:
         graph = self._graph()
         status = graph.file.unchanged(graph.run, arguments)
         del graph  # a traceback would keep it from being closed
+        if self.selection.step_table:
+            self.selection.step_table.require_success()
         if status:
             raise api.failure(_RUN, status)
 

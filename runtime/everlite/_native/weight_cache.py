@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from everlite._native import litert
-from everlite._native.compiling import EVERYTHING, Selection
+from everlite._native.selection import EVERYTHING, Selection
 from everlite.common import files, machine
 from everlite.common.pinned import FileChangedError, PinnedFile
 from everlite.format.bundle import open_bundle
@@ -115,6 +115,10 @@ def compile_cached(
         warmed = True
         return model
 
+    if selection.direct:  # next to nothing is packed
+        model = compile_with(None)
+        machine.use_huge_pages(file.stat())
+        return model
     name = _name()
     if selection.signatures:  # XNNPACK aborts on a cache that lacks a matrix, and other signatures may have others
         name += hashlib.sha256(" ".join(selection.signatures).encode()).hexdigest()[:4]

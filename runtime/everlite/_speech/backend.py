@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from everlite._native import litert, weight_cache
+from everlite._native.selection import select
 from everlite._speech.chunks import Chunk
 from everlite._speech.encoder import Encoder
 from everlite._speech.transducer import Decoded, Transducer
@@ -49,7 +50,9 @@ class HostSpeechBackend:
         if self._graphs is None:
             bundle = self._bundle
             bundle.check()
-            model = weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, self._threads)
+            graph = bundle.folder / GRAPH
+            selection = select(bundle.manifest)
+            model = weight_cache.compile_cached(graph, bundle.packed_folder, self._threads, selection=selection)
             encoder = Encoder(model, bundle.manifest, self._chunk_frames)
             self._graphs = Graphs(model, encoder, Transducer(model, bundle.manifest))
         return self._graphs

@@ -8,7 +8,7 @@ from everlite._native.litert import CompiledModel, Tensors
 from everlite._speech.voice import Prediction
 from everlite.common.arrays import Array
 from everlite.common.errors import Error
-from everlite.format.manifest import JOINT_ROWS, SpeechManifest
+from everlite.format.manifest import JOINT, JOINT_ROWS, PREDICT, SpeechManifest
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Transducer:
         output = Tensors.zeros(["prediction"], (1, width))
         frames = Tensors.zeros(["frames"], (JOINT_ROWS, width))
         logits = Tensors.zeros(["logits"], (JOINT_ROWS, manifest.vocabulary))
-        self._run_predictor = model.bind("predict", [token, states, output])
-        self._run_joint = model.bind("joint", [frames, output, logits])
+        self._run_predictor = model.bind(PREDICT, [token, states, output])
+        self._run_joint = model.bind(JOINT, [frames, output, logits])
         self._token = token.stack[0]
         self._state = states.stack[0]
         self._new_state = states.stack[1]

@@ -37,11 +37,17 @@ class BundleInfo:
     # Of any:
     fused: bool = False  # whether it has signatures for everlite's own kernels
     kernels: str = BUILT_IN  # the instruction set of those that would run on this machine
+    products: str = "xnnpack"  # or "kernels": what would multiply by the weights here
 
 
 def _of_its_kind(manifest: Manifest | SpeechManifest) -> dict[str, Any]:
     if isinstance(manifest, SpeechManifest):
-        return {"layers": manifest.layers, "lookaheads": manifest.lookaheads, "languages": sorted(manifest.languages)}
+        return {
+            "layers": manifest.layers,
+            "lookaheads": manifest.lookaheads,
+            "languages": sorted(manifest.languages),
+            "fused": bool(manifest.direct),
+        }
     return {
         "layers": len(manifest.cache.layers),
         "max_context": manifest.max_context,

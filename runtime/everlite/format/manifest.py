@@ -27,11 +27,16 @@ SUCCESSORS = "successors.npy"
 
 # The custom operators.
 ATTENTION = "everlite.attention"
+LINEAR = "everlite.linear"
 CONVOLUTION = "everlite.convolution"
 SCAN = "everlite.scan"
 EXPERTS = "everlite.experts"
-OPERATORS = frozenset([ATTENTION, CONVOLUTION, SCAN, EXPERTS])
+OPERATORS = frozenset([ATTENTION, LINEAR, CONVOLUTION, SCAN, EXPERTS])
 
+HEAD = "head"
+PREDICT = "predict"
+JOINT = "joint"
+DIRECT = "direct_"  # begins the name of a signature's twin whose products are our own
 FUSED_STEP = "fused_step"
 FUSED_DECODE = "fused_decode"  # the same, with the logits of every row
 FUSED_VERIFY = "fused_verify"  # its twin, so that neither changes shape when drafts come and go
@@ -108,6 +113,7 @@ class Contents:
     model_type: str
     options: dict[str, str]
     files: dict[str, File]
+    direct: Fused | None = None
 
     def __post_init__(self) -> None:
         has_tokenizer = TOKENIZER in self.files or PIECES in self.files
@@ -222,6 +228,11 @@ class SpeechManifest(Contents):
         require(all(0 <= ahead < self.wide for ahead in self.lookaheads), "a look-ahead is out of range")
         prompts = self.default_prompt, *self.languages.values()
         require(all(0 <= prompt < (self.prompts or 1) <= 1 << 14 for prompt in prompts), "a prompt is out of range")
+
+    @property
+    def chunk_sizes(self) -> list[int]:
+        """In frames. Each has a signature of the encoder."""
+        return sorted({self.wide, *(lookahead + 1 for lookahead in self.lookaheads)})
 
     @property
     def kv_state(self) -> KVSpec:
