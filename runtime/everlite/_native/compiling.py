@@ -135,9 +135,8 @@ class Compilation:
     def _options(self, threads: int, weight_cache: int | None) -> c_void_p:
         options = self._own("Options", "CreateOptions")
         api.call("SetOptionsHardwareAccelerators", options, _CPU)
-        cpu = (
-            f"num_threads = {1 if self._selection.direct else threads}\n"  # two pools that spin would starve each other
-        )
+        # Two pools of threads that spin would starve each other.
+        cpu = f"num_threads = {1 if self._selection.direct else threads}\n"
         if weight_cache is None:
             cpu += 'weight_cache_file_path = ":memory"\n'
         else:
