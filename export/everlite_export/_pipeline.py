@@ -29,6 +29,7 @@ from everlite_export._targets.direct import DirectLowering
 from everlite_export._targets.litertlm import container
 from everlite_export._targets.litertlm import graphs as static
 from everlite_export._targets.lowering import Weights
+from everlite_export._targets.recurrent import recurrence_of
 from everlite_export._tflite.graph import DType
 from everlite_export._turns import turn_format
 
@@ -84,6 +85,8 @@ def write_litertlm(source: Source, options: Options, context: int | None, file: 
     described = describe(source, options.lora)
     network = described.network
     settings = described.settings
+    if recurrence_of(ordered(network.hidden)):
+        raise Error(f'{source.name} has recurrent layers, which we cannot write as .litertlm; use format="bundle"')
     layout = cache_layout(ordered(network.hidden), "float32")
     length = container.checked_length(context, network.max_position, layout, settings)
     weights = run_text_passes(described, options, scratch)
@@ -138,6 +141,7 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
     network = described.network
     settings = described.settings
     layout = cache_layout(ordered(network.hidden), options.cache)
+    recurrence = recurrence_of(ordered(network.hidden))
     captures = list(options.captures)
     drafter = None
     tables = {}
@@ -150,7 +154,7 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
     direct_graphs = []
     if options.weights != "float32":
         direct_graphs = fused.lower_direct(network, weights, layout, drafter)
-    _writing.write_graphs(described.source, portable_graphs + fused_graphs + direct_graphs, folder)
+    look_up_tables = _writing.write_graphs(described.source, portable_graphs + fused_graphs + direct_graphs, folder)
     for name, content in settings.files.items():
         (folder / name).write_bytes(content)
     for name, read in tables.items():
@@ -177,6 +181,9 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
         fused=fused.describe(fused_graphs),
         direct=fused.describe(direct_graphs),
         learnt_positions=network.learnt_positions,
+        recurrence=recurrence,
+        layers=len(network.layer_outputs),
+        tables=look_up_tables or None,
     )
     description.write(folder)
     _trial.try_out(folder)

@@ -37,7 +37,7 @@ def try_out(folder: Path) -> None:
         os.fsync(graph.fileno())
         machine.drop_written_pages(graph.fileno())
     memory = machine.total_memory()
-    if memory and bundle.manifest.files[GRAPH].size + _SPARE_BYTES > memory:  # it is for a larger device
+    if memory and bundle.manifest.resident_bytes + _SPARE_BYTES > memory:  # it is for a larger device
         return
     if isinstance(bundle.manifest, Manifest):
         _try_text(Bundle(folder, bundle.manifest))

@@ -15,7 +15,7 @@ static const InstructionSet *const INSTRUCTION_SETS[] = {
     &PLAIN,
 };
 
-static const InstructionSet *available(int index) {
+const InstructionSet *available_set(int index) {
   int features = processor_features();
   for (size_t at = 0; at < sizeof INSTRUCTION_SETS / sizeof *INSTRUCTION_SETS; at++) {
     const InstructionSet *set = INSTRUCTION_SETS[at];
@@ -29,14 +29,14 @@ static const InstructionSet *available(int index) {
 int everlite_abi(void) { return EVERLITE_ABI; }
 
 const char *everlite_instruction_set(int index) {
-  const InstructionSet *set = available(index);
+  const InstructionSet *set = available_set(index);
   return set ? set->name : NULL;
 }
 
 int everlite_prefers_own_products(void) { return processor_features() == HAS_AVX2; }
 
 Context *everlite_create(Step *step, int instruction_set, int threads) {
-  const InstructionSet *set = available(instruction_set);
+  const InstructionSet *set = available_set(instruction_set);
   if (!set || threads < 1) return NULL;
   Context *context = calloc(1, sizeof *context);
   if (!context) return NULL;

@@ -51,6 +51,9 @@ static inline void fill(float *row, int64_t from, int64_t to, float value) {
   for (int64_t at = from; at < to; at++) row[at] = value;
 }
 
+// Among those that this processor has. Null past the last.
+const InstructionSet *available_set(int index);
+
 // Aligned, and with undefined contents. Null if there is no memory.
 char *reserve(Buffer *buffer, size_t bytes);
 

@@ -60,12 +60,50 @@ typedef struct {
   const Sequence *sequences;  // in the order of their rows
 } State;
 
+// One sequence's recurrent state: matrices as they stood at a checkpoint, and the rows that it has read since.
+typedef struct {
+  const float *matrices;  // [scan layers, heads, key size, value size]
+  const float *inputs;    // [convolution layers, taps - 1 + capacity, width]; the first came before the checkpoint
+  const float *keys;      // [scan layers, key heads, capacity, key size]
+  const float *deltas;    // [scan layers, heads, capacity, value size]
+  const float *decays;    // [scan layers, heads, capacity]
+  int64_t capacity;
+  int64_t length;  // rows
+} Log;
+
+// One sequence's part of a step, for its recurrent layers.
+typedef struct {
+  Log log;
+  int64_t first_row;
+  int64_t rows;
+  const int64_t *parents;  // [rows], the row that each follows; -1 for the first
+} LogPart;
+
+// The recurrent layers that a manifest declares. It is all zeros if there are none.
+typedef struct {
+  int64_t convolution_layers;
+  int64_t width;
+  int64_t taps;
+  int64_t scan_layers;
+  int64_t heads;
+  int64_t key_heads;
+  int64_t key_size;
+  int64_t value_size;
+  // These receive the step's rows for the logs. Each is null if the step does not use it.
+  float *new_inputs;     // [step's rows, convolution layers, width]
+  float *new_keys;       // [step's rows, scan layers, key heads, key size]
+  float *new_deltas;     // [step's rows, scan layers, heads, value size]
+  float *new_decays;     // [step's rows, scan layers, heads]
+  const LogPart *parts;  // in the order of their rows
+} Recurrence;
+
 typedef struct {
   int64_t status;  // LiteRT ignores what an operator returns, so a failure is left here
   int64_t rows;    // those of no sequence get zeros
   int64_t sequence_count;
   int64_t state_count;
   const State *states;
+  const Recurrence *recurrence;
 } Step;
 
 // A constant input of the operator.
@@ -122,6 +160,9 @@ EVERLITE_API int everlite_register(Context *context, void *options, void *add_ke
 
 // What the attention operator does.
 EVERLITE_API Status everlite_attend(Context *context, const Attention *attention);
+
+// Writes the matrices as they stand after all the log's rows. The host has checked the shapes.
+EVERLITE_API Status everlite_fold(float *out, int instruction_set, const Recurrence *shape, const Log *log);
 
 // The host has checked the bounds.
 EVERLITE_API void everlite_store(const Store *store);

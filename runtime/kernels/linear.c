@@ -92,10 +92,6 @@ static void run_panel(const void *argument, int64_t index, int worker) {
   }
 }
 
-static int has_shape(const Matrix *matrix, int64_t rows, int64_t columns) {
-  return matrix->rows == rows && matrix->columns == columns;
-}
-
 // The graph comes from a file, so nothing in it is trusted. Whether it fits.
 static int read_inputs(Job *job, const Tensor *inputs, int count) {
   LinearSettings *settings = &job->settings;

@@ -30,6 +30,10 @@ static inline Matrix as_matrix(const Tensor *tensor) {
   return (Matrix){tensor->data, tensor->rows, tensor->columns};
 }
 
+static inline int has_shape(const Matrix *matrix, int64_t rows, int64_t columns) {
+  return matrix->rows == rows && matrix->columns == columns;
+}
+
 // An operator gets no options from LiteRT, so its settings are a constant input, int32 [1, words]. Whether it fits.
 int read_settings(const Tensor *tensor, void *settings, size_t bytes);
 

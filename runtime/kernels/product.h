@@ -33,6 +33,17 @@ typedef struct {
   int64_t out_stride;  // floats
 } Panel;
 
+// out += weights @ values, in float32.
+typedef struct {
+  float *out;            // [rows, size]
+  const float *weights;  // [rows, terms]
+  int64_t weights_stride;
+  const float *values;  // [terms, size]
+  int64_t rows;
+  int64_t terms;
+  int64_t size;
+} Weighted;
+
 static inline int64_t encoded_bytes(int64_t channels, int bits) { return channels * (bits == 32 ? 4 : 2); }
 
 // The greatest magnitude of a rounded activation, such that no sum of a quarter of the products overflows.

@@ -31,3 +31,5 @@ static void multiply_panel(const Panel *panel) {
     }
   }
 }
+
+static void add_weighted(const Weighted *sum) { add_weighted_from(0, sum); }

@@ -186,3 +186,40 @@ TARGET static void multiply_panel(const Panel *panel) {
   if (panel->bits == 8) multiply_groups(panel, 8);
   if (panel->bits == 32) multiply_groups(panel, 32);
 }
+
+// `rows` and `columns` are constants, so that the sums stay in registers.
+INLINE void add_weighted_tile(const Weighted *sum, int64_t first_row, int64_t first, int rows, int columns) {
+  const float *weights = sum->weights + first_row * sum->weights_stride;
+  const float *values = sum->values + first;
+  float *out = sum->out + first_row * sum->size + first;
+  Floats sums[ROWS][2 * COLUMNS];
+  EACH(row, rows) EACH(column, columns) sums[row][column] = ((const Floats *)(out + row * sum->size))[column];
+  for (int64_t term = 0; term < sum->terms; term++) {
+    EACH(row, rows) {
+      Floats weight = splat(weights[row * sum->weights_stride + term]);
+      const Floats *vectors = (const Floats *)values;
+      EACH(column, columns) sums[row][column] = multiply_add(weight, vectors[column], sums[row][column]);
+    }
+    values += sum->size;
+  }
+  EACH(row, rows) EACH(column, columns) ((Floats *)(out + row * sum->size))[column] = sums[row][column];
+}
+
+INLINE void add_weighted_rows(const Weighted *sum, int64_t first_row, int rows, int columns) {
+  int64_t at = 0;
+  for (; at + columns * LANES <= sum->size; at += columns * LANES) add_weighted_tile(sum, first_row, at, rows, columns);
+  for (; at + LANES <= sum->size; at += LANES) add_weighted_tile(sum, first_row, at, rows, 1);
+}
+
+TARGET static void add_weighted(const Weighted *given) {
+  Weighted sum = *given;  // so that no store can change it
+  if (sum.rows <= ROWS) {  // the tiles would stride through memory that nothing has read yet
+    const char *end = (const char *)(sum.values + sum.terms * sum.size);
+    for (const char *line = (const char *)sum.values; line < end; line += LINE_BYTES) __builtin_prefetch(line, 0, 2);
+  }
+  int64_t row = 0;
+  for (; row + ROWS <= sum.rows; row += ROWS) add_weighted_rows(&sum, row, ROWS, COLUMNS);
+  for (; row + 2 <= sum.rows; row += 2) add_weighted_rows(&sum, row, 2, 2 * COLUMNS);
+  if (row < sum.rows) add_weighted_rows(&sum, row, 1, 2 * COLUMNS);
+  add_weighted_from(sum.size - sum.size % LANES, &sum);
+}

@@ -48,3 +48,14 @@ TARGET static float dot_from(int first, const char *activations, const char *wei
   }
   return (float)sum;
 }
+
+// For the columns from `first` on.
+TARGET static void add_weighted_from(int64_t first, const Weighted *sum) {
+  for (int64_t row = 0; first < sum->size && row < sum->rows; row++) {
+    float *restrict out = sum->out + row * sum->size;
+    for (int64_t term = 0; term < sum->terms; term++) {
+      float weight = sum->weights[row * sum->weights_stride + term];
+      for (int64_t at = first; at < sum->size; at++) out[at] += weight * sum->values[term * sum->size + at];
+    }
+  }
+}

@@ -59,10 +59,12 @@ typedef struct {
   void (*transform_row)(float *out, const float *x, const RowTransform *transform);
   float (*encode_row)(char *out, const float *row, int channels, int bits);  // returns the step
   void (*multiply_panel)(const Panel *panel);
+  void (*add_weighted)(const Weighted *sum);
 } InstructionSet;
 
 // Each instruction set's file has functions of these names.
-#define FUNCTIONS transform_head, round_head, encode_queries, attend_tile, transform_row, encode_row, multiply_panel
+#define FUNCTIONS \
+  transform_head, round_head, encode_queries, attend_tile, transform_row, encode_row, multiply_panel, add_weighted
 
 // For a tile's keys or values in another order, and the weights of all queries.
 static inline int64_t tile_scratch_bytes(int64_t width) { return sizeof(float) * TILE_SLOTS * (width + BLOCK_QUERIES); }

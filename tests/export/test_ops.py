@@ -11,12 +11,16 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
+from everlite._backends.recurrent_inputs import RecurrentInputs
+from everlite._state.recurrent import RecurrentLog
+from everlite._state.ring import RowTree
 from everlite.format.layout import MASK_VALUE, CacheLayout, Layer, Rotary
 from everlite_export import _ops as ops
 from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._passes.quantize import to_nearest
 from everlite_export._targets.cpu import SIGNATURES, HostState
 from everlite_export._targets.cpu_speech import EncoderState
+from everlite_export._targets.recurrent import recurrence_of
 from everlite_export._tflite.graph import Graph
 from everlite_export._tflite.writer import write
 
@@ -133,7 +137,30 @@ def decoder(signature_name, case, path):
     if isinstance(node, ops.Attend):
         feeds["k_0"] = by_head(case.inputs[1][:sessions, :past])
         feeds["v_0"] = by_head(case.inputs[2][:sessions, :past])
+    if isinstance(node, ops.CausalConvolution | ops.Scan):
+        feeds |= recurrent_feeds(node, case.inputs, sessions, past)
     return invoke(graph, state.lower(node, tensors), feeds, path), new_rows
+
+
+def recurrent_feeds(node, inputs, sessions, past):
+    """As the runtime makes them. A scan's past is a log of what the recurrence added for each row."""
+    recurrence = recurrence_of([node])
+    count = inputs[0].shape[1] - past
+    made = RecurrentInputs(recurrence, sessions, count, rows_are_free=False)
+    for piece in range(sessions):
+        log = RecurrentLog(recurrence)
+        logged = [inputs[0][piece, :past]]
+        if recurrence.scans:
+            _, k, v, g, *beta = (x[piece : piece + 1, :past] for x in inputs)
+            deltas = v
+            if beta:  # the result for the query k is what the state then holds: v - d / beta + d |k|^2, and |k| is 1
+                strengths = beta[0].repeat(node.value_size, axis=-1)
+                deltas = (node.evaluate(k, k, v, g, *beta) - v) / (1 - 1 / strengths)
+            logged = [k, deltas, np.exp(g)]
+        shapes = [(past, 1, spec.heads, spec.size) for spec in recurrence.logs]
+        log.write(0, [x.reshape(shape).transpose(1, 2, 0, 3) for x, shape in zip(logged, shapes, strict=True)])
+        made.fill(piece, log, past, RowTree.chain(count))
+    return {name: array for group in made.tensors for name, array in zip(group.handles, group.stack, strict=True)}
 
 
 def encoder(frames, case, path):
@@ -195,6 +222,10 @@ def stateless_cases():
 
 def stateful_cases():
     qkv = [rows(), rows(KV_WIDTH), rows(KV_WIDTH)]
+    keys = normal(PIECES, LENGTH, KV_HEADS, HEAD_DIM) + 1
+    keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
+    strengths = RANDOM.uniform(0.2, 0.8, (PIECES, LENGTH, 4)).astype(np.float32)
+    scanned = [rows(KV_WIDTH) / 3, keys.reshape(PIECES, LENGTH, -1), rows(), -np.abs(rows(4)) / 5, strengths]
     for name in SIGNATURES:
         run = functools.partial(decoder, name)
         yield f"attend-{name}", case(run, ops.Attend, qkv, HEAD_DIM, None)
@@ -202,6 +233,9 @@ def stateful_cases():
         yield f"rope-{name}", case(run, ops.Rope, [rows()], Rotary([1, 0.3, 0.1, 0.03]), HEAD_DIM)
         yield f"rope-partial-{name}", case(run, ops.Rope, [rows()], Rotary([1, 0.3], 1.2), HEAD_DIM)
         yield f"position-scale-{name}", case(run, ops.PositionScale, [rows()], 0.3, 6)
+        yield f"convolution-{name}", case(run, ops.CausalConvolution, [rows()], normal(WIDTH, 4), normal(WIDTH))
+        yield f"scan-{name}", case(run, ops.Scan, scanned[:4], HEAD_DIM)
+        yield f"delta-rule-{name}", case(run, ops.Scan, scanned, HEAD_DIM)
     long_qkv = [normal(1, 132, width) for width in (WIDTH, KV_WIDTH, KV_WIDTH)]  # evaluated in two runs of queries
     yield "attend-long", case(functools.partial(decoder, "prefill"), ops.Attend, long_qkv, HEAD_DIM, None)
 

@@ -36,10 +36,10 @@ class _WritesFirst(static.StaticState):
     def attend(self, layer_index, q, k, v):
         g, heads, size, rows = self.graph, self.layout.heads, self.layout.head_size, self.rows
         width = q.shape[1]
-        group = self.group_size(q)
-        keys = self._written(f"kv_cache_k_{layer_index}", self.by_head(k), 2)
-        values = self._written(f"kv_cache_v_{layer_index}", self.by_head(v).transpose(0, 1, 3, 2), 3)
-        q = self.by_head(q).reshape(1, heads, group * rows, size)
+        group = self.group_size(q, self.forms[layer_index])
+        keys = self._written(f"kv_cache_k_{layer_index}", self.by_head(k, size), 2)
+        values = self._written(f"kv_cache_v_{layer_index}", self.by_head(v, size).transpose(0, 1, 3, 2), 3)
+        q = self.by_head(q, size).reshape(1, heads, group * rows, size)
         scores = g.matmul(q, keys, transpose_y=True).reshape(1, heads * group, rows, self.length)
         weights = g.softmax(scores + self.given_mask).reshape(1, heads, group * rows, self.length)
         result = g.matmul(weights, values, transpose_y=True)

@@ -8,10 +8,11 @@ from typing import Literal
 import numpy as np
 
 from everlite import Error
-from everlite.format.layout import CacheLayout, Layer, Rotary, Signature
+from everlite.format.layout import CacheLayout, Form, Layer, Rotary, Signature
 from everlite_export import _ops as ops
 from everlite_export._targets.lowering import State
-from everlite_export._tflite.graph import FREE_AXIS, Graph, Tensor
+from everlite_export._targets.rows import StepRows
+from everlite_export._tflite.graph import Graph, Tensor
 
 
 def _rotated_since_projection(node: ops.Node) -> bool:
@@ -28,12 +29,26 @@ def _require_movable_keys(nodes: Sequence[ops.Node], attends: Sequence[ops.Atten
         raise Error("rope must be the last thing done to an attention's keys, with the settings of its queries")
 
 
+def _cache_of(node: ops.Attend) -> object:
+    """Attention layers that are given the same keys and values share a layer of the cache."""
+    return *node.inputs[1:], node.window
+
+
+def cache_owners(nodes: Sequence[ops.Node]) -> list[ops.Attend]:
+    """The first attention to use each layer of the cache."""
+    owners: dict[object, ops.Attend] = {}
+    for node in nodes:
+        if isinstance(node, ops.Attend):
+            owners.setdefault(_cache_of(node), node)
+    return list(owners.values())
+
+
 def cache_layout(nodes: Sequence[ops.Node], dtype: Literal["float32", "int8"]) -> CacheLayout:
     """The KV cache of the attention among `nodes`."""
-    attends = [node for node in nodes if isinstance(node, ops.Attend)]
-    shapes = {(node.kv_heads, node.head_dim) for node in attends}
-    if len(shapes) != 1:
-        raise Error("every attention layer must have the same number and size of key-value heads")
+    attends = cache_owners(nodes)
+    if not attends:
+        raise Error("a model must have at least one layer of attention")
+    usual_heads = attends[0].kv_heads, attends[0].head_dim
     rotaries: list[Rotary] = []
     layers = []
     for node in attends:
@@ -43,25 +58,22 @@ def cache_layout(nodes: Sequence[ops.Node], dtype: Literal["float32", "int8"]) -
             if keys.rotary not in rotaries:
                 rotaries.append(keys.rotary)
             index = rotaries.index(keys.rotary)
-        layers.append(Layer(index, node.window))
+        if (node.kv_heads, node.head_dim) == usual_heads:
+            layers.append(Layer(index, node.window))
+        else:
+            layers.append(Layer(index, node.window, node.kv_heads, node.head_dim))
     _require_movable_keys(nodes, attends, rotaries)
-    kv_heads, head_dim = shapes.pop()
-    return CacheLayout(dtype, kv_heads, head_dim, layers, rotaries)
+    return CacheLayout(dtype, *usual_heads, layers, rotaries)
 
 
-class DecoderState(State, ABC):
-    """One KV cache in one signature. A target says where ids, angles and masks come from, and where the cache is.
-
-    A reshape can leave only one axis free, so a signature has either one session or a fixed number of rows.
-    """
+class DecoderState(State, StepRows, ABC):
+    """One KV cache in one signature. A target says where ids, angles and masks come from, and where the cache is."""
 
     def __init__(self, graph: Graph, layout: CacheLayout, signature: Signature) -> None:
-        self.graph = graph
+        super().__init__(graph, signature)
         self.layout = layout
-        self.signature = signature
-        self.sessions = signature.sessions or FREE_AXIS
-        self.rows = signature.rows or FREE_AXIS
-        self._layer_indices = iter(range(len(layout.layers)))
+        self.forms = layout.forms
+        self._layer_indices: dict[object, int] = {}
         # Built at first use, so that the embedding look-up is the first operator. Any before it would make LiteRT
         # split the graph, and expand the whole cache to float32 ahead of the first layer.
         self.ids = functools.cache(self.new_ids)
@@ -80,12 +92,15 @@ class DecoderState(State, ABC):
         """Cosines and sines, each [sessions * rows, frequencies]."""
 
     @abstractmethod
-    def new_mask(self, window: int | None) -> Tensor:
+    def new_mask(self, form: Form) -> Tensor:
         """[sessions, 1, rows, slots + rows]."""
 
     @abstractmethod
     def attend(self, layer_index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Over the layer's cache and the new rows. All four are [sessions * rows, width]."""
+        """Over the layer's cache and the new rows. All four are [sessions * rows, width].
+
+        It is called again with the same k and v for each attention that shares the layer.
+        """
 
     def lower(self, node: ops.Stateful, values: Mapping[ops.Node, Tensor]) -> Tensor:
         inputs = [values[source] for source in node.inputs]
@@ -99,7 +114,8 @@ class DecoderState(State, ABC):
             case ops.Delay():
                 return self._delay(node, *inputs)
             case ops.Attend():
-                return self.lower_attend(next(self._layer_indices), node, values)
+                layer_index = self._layer_indices.setdefault(_cache_of(node), len(self._layer_indices))
+                return self.lower_attend(layer_index, node, values)
         return super().lower(node, values)
 
     def lower_attend(self, layer_index: int, node: ops.Attend, values: Mapping[ops.Node, Tensor]) -> Tensor:
@@ -108,27 +124,20 @@ class DecoderState(State, ABC):
     def cache_positions(self) -> Tensor:
         """[sessions * rows, 1]. A row's position in the cache is the number of other tokens that its mask shows."""
         g = self.graph
-        return g.reduce("SUM", g.unary("RELU", self.mask(None) + 1)).reshape(-1, 1) - 1
+        form = next((form for form in self.forms if not form.window), None)
+        if not form:
+            raise Error("scale_by_position needs a layer of attention with no window")
+        return g.reduce("SUM", g.unary("RELU", self.mask(form) + 1)).reshape(-1, 1) - 1
 
-    def group_size(self, q: Tensor) -> int:
+    def group_size(self, q: Tensor, form: Form) -> int:
         """How many query heads share a key-value head."""
-        return q.shape[1] // (self.layout.heads * self.layout.head_size)
+        return q.shape[1] // (form.heads * form.head_size)
 
-    def by_head(self, x: Tensor) -> Tensor:
-        """[sessions * rows, width] -> [sessions, heads, rows, head_dim]."""
-        head_dim = self.layout.head_size
-        heads = x.shape[1] // head_dim
-        if self.signature.rows == 1:
-            return x.reshape(-1, heads, 1, head_dim)
-        if self.signature.rows:
-            return x.reshape(-1, self.rows, heads, head_dim).transpose(0, 2, 1, 3)
-        return x.reshape(1, -1, heads, head_dim).transpose(0, 2, 1, 3)
-
-    def _new_stacked_mask(self, window: int | None, group: int) -> Tensor:
+    def _new_stacked_mask(self, form: Form, group: int) -> Tensor:
         """For the queries of a group of heads, one after the other."""
         if self.rows == 1:
-            return self.mask(window)
-        return self.graph.concat([self.mask(window)] * group, 2)
+            return self.mask(form)
+        return self.graph.concat([self.mask(form)] * group, 2)
 
     def _new_position_scale(self, beta: float, period: int) -> Tensor:
         """[sessions * rows, 1]."""
@@ -136,13 +145,13 @@ class DecoderState(State, ABC):
         periods = g.unary("FLOOR", (self.cache_positions() + 0.5) * (1 / period))
         return g.unary("LOG", periods + 1) * beta + 1
 
-    def _new_rope_factors(self, rotary_index: int, heads: int) -> list[Tensor]:
+    def _new_rope_factors(self, rotary_index: int, heads: int, head_dim: int) -> list[Tensor]:
         """What multiplies each channel itself, the one half a rotation later, and the one half a rotation earlier."""
         g = self.graph
         cos, sin = self.angles(rotary_index)
         zero = sin - sin
         factors = [[cos, cos], [g.unary("NEG", sin), zero], [zero, sin]]
-        unrotated = self.layout.head_size - 2 * sin.shape[1]  # channels
+        unrotated = head_dim - 2 * sin.shape[1]  # channels
         if unrotated:
             column = g.slice(zero, 1, 0, 1)
             for parts, constant in zip(factors, (1, 0, 0), strict=True):
@@ -153,7 +162,8 @@ class DecoderState(State, ABC):
         """Shifts whole rows rather than splitting heads: XNNPACK would wake its threads for each strided operator."""
         g = self.graph
         half = len(node.rotary.frequencies)
-        own, later, earlier = self._rope_factors(self.layout.rotaries.index(node.rotary), node.width // node.head_dim)
+        rotary_index = self.layout.rotaries.index(node.rotary)
+        own, later, earlier = self._rope_factors(rotary_index, node.width // node.head_dim, node.head_dim)
         edge = g.slice(x, 1, 0, half)
         padded = g.concat([edge, x, edge], 1)  # the padding is multiplied by zero
         return x * own + g.slice(padded, 1, 2 * half) * later + g.slice(padded, 1, 0, node.width) * earlier

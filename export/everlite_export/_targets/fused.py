@@ -13,6 +13,7 @@ from everlite.format.manifest import (
     DIRECT,
     FUSED_DECODE,
     FUSED_DRAFT,
+    FUSED_FILL,
     FUSED_STEP,
     FUSED_VERIFY,
     HEAD,
@@ -22,8 +23,10 @@ from everlite.format.manifest import (
 from everlite_export import _ops as ops
 from everlite_export._ops.network import POSITIONS, TextNetwork
 from everlite_export._targets import cpu
+from everlite_export._targets.decoder import cache_owners
 from everlite_export._targets.direct import NO_NORM, DirectLowering
 from everlite_export._targets.lowering import Lowering, Weights
+from everlite_export._targets.recurrent import FusedRecurrentLayers
 from everlite_export._tflite.graph import Graph, Tensor
 
 _ANY_ROWS = Signature(sessions=1, rows=None)  # only the kernel knows whose they are
@@ -62,9 +65,10 @@ class FusedState(cpu.HostState):
     def __init__(self, graph: Graph, layout: CacheLayout, signature: Signature, prefix: str, first_state: int) -> None:
         """`first_state` is the index, among the manifest's states, of this layout's first."""
         super().__init__(graph, layout, signature, prefix)
+        self._recurrent = FusedRecurrentLayers(graph, signature)
         self._places = {
             layer: (first_state + state, at)
-            for state, layers in enumerate(layout.layers_by_window.values())
+            for state, layers in enumerate(layout.layers_by_form.values())
             for at, layer in enumerate(layers)
         }
 
@@ -92,6 +96,15 @@ class FusedState(cpu.HostState):
         """The kernel hands the new rows to the runtime itself."""
 
 
+def _last_with_state(network: TextNetwork) -> ops.Node:
+    """The output of the last layer that writes any state. The layers after it only borrow keys and values."""
+    nodes = ops.ordered(network.hidden)
+    writers = {*cache_owners(nodes), *(node for node in nodes if isinstance(node, ops.CausalConvolution | ops.Scan))}
+    last = max(index for index, node in enumerate(nodes) if node in writers)
+    outputs = (node for node in nodes[last:] if node in network.layer_outputs and node.width == network.hidden.width)
+    return next(node for node in outputs if writers <= set(ops.ordered(node)))
+
+
 def lower(
     network: TextNetwork,
     weights: Weights,
@@ -106,10 +119,16 @@ def lower(
         graphs.append(cpu.lower_step(lowering, network, state, drafter))
         if name != FUSED_STEP:
             lowering.graph.output("logits", lowering.run(network.logits, state), resizable=[0])
+    filled = _last_with_state(network)
+    if filled is not network.hidden and not network.captures:
+        lowering = kind(FUSED_FILL, network, weights, fused=True)
+        state = FusedState(lowering.graph, layout, _ANY_ROWS, "", 0)
+        lowering.graph.output("hidden", lowering.run(filled, state), resizable=[0])
+        graphs.append(lowering.graph)
     if drafter:
         lowering = kind(FUSED_DRAFT, network, weights, fused=True)
         signature = cpu.draft_signature(drafter)
-        state = FusedState(lowering.graph, drafter.cache, signature, DRAFTER, len(layout.layers_by_window))
+        state = FusedState(lowering.graph, drafter.cache, signature, DRAFTER, len(layout.layers_by_form))
         graphs.append(cpu.lower_draft(lowering, network, state))
     return graphs
 

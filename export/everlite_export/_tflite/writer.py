@@ -162,14 +162,16 @@ def stored_bytes(graphs: Sequence[Graph]) -> int:
     return sum(weight.nbytes for weight in weights)
 
 
-def write(path: Path, graphs: Sequence[Graph], advance: Callable[[int], object] = lambda _: None) -> None:
-    """`advance` hears of each run of weight bytes written; they add up to `stored_bytes`."""
+def write(path: Path, graphs: Sequence[Graph], advance: Callable[[int], object] = lambda _: None) -> dict[Stored, int]:
+    """Returns where each weight starts. `advance` hears of each run of their bytes; they add up to `stored_bytes`."""
+    starts = {}
     flatbuffer = _Flatbuffer()
     header = flatbuffer.model(graphs)
     with path.open("wb") as file:
         file.seek(len(header))
         for weight, blank in flatbuffer.offset_blanks.items():
             start = file.seek(_aligned(file.tell()))
+            starts[weight] = start
             struct.pack_into("<Q", header, len(header) - blank, start)
             scales = bytearray()
             for values, band_scales in weight.bands():
@@ -184,3 +186,4 @@ def write(path: Path, graphs: Sequence[Graph], advance: Callable[[int], object] 
         file.write(bytes(2 * _ALIGNMENT))  # XNNPACK reads a little past the last tensor
         file.seek(0)
         file.write(header)
+    return starts

@@ -4,6 +4,8 @@ import fnmatch
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from everlite import Error
 from everlite.common.arrays import Array
 from everlite.format.layout import Rotary
@@ -133,13 +135,35 @@ class Builder:
     def attend(
         self, q: Node, k: Node, v: Node, head_dim: int, scale: float | None = None, window: int | None = None
     ) -> Node:
-        """Causal, grouped-query attention over the KV cache and the new rows."""
+        """Causal, grouped-query attention over the KV cache and the new rows.
+
+        Layers that are given the very same `k` and `v`, with the same window, share one cache.
+        """
         if q.width % k.width:
             raise Error("num_attention_heads in config.json must be a multiple of num_key_value_heads")
         if k.width != v.width or k.width % head_dim:
             raise Error(f"keys of width {k.width} and values of {v.width} are not equally many heads of {head_dim}")
         queries = ops.scaled(q, scale or head_dim**-0.5)
         return ops.Attend([queries, k, v], q.width, head_dim, window)
+
+    def convolve(self, x: Node, name: str, taps: int, bias: bool = False) -> Node:
+        """A causal depthwise convolution over each row and the `taps - 1` before it. The weight is [width, 1, taps]."""
+        kernel = self.tensor(f"{name}.weight", x.width, 1, taps)[:, 0]
+        offsets = self._files.bias(name, x.width, bias)
+        if offsets is None:
+            offsets = np.zeros(x.width, np.float32)
+        return ops.CausalConvolution([x], x.width, kernel, offsets)
+
+    def scan(self, q: Node, k: Node, v: Node, g: Node, key_size: int, beta: Node | None = None) -> Node:
+        """Linear attention. Each head keeps a matrix S, and each token makes it exp(g) S + k d'. The result is S'q.
+
+        With `beta` it is the gated delta rule, in which d = beta (v - exp(g) S'k). Without, it is Mamba-2, and d = v.
+        `g` is at most 0. It and `beta` have a channel for each head. Consecutive heads share a head of `q` and `k`.
+        """
+        key_heads, rest = divmod(k.width, key_size)
+        if rest or q.width != k.width or g.width % key_heads or v.width % g.width or (beta or g).width != g.width:
+            raise Error(f"keys of width {k.width} and values of {v.width} do not make a scan of {g.width} heads")
+        return ops.Scan([q, k, v, g, *filter(None, [beta])], v.width, key_size)
 
     def end_layer(self, x: Node) -> None:
         """Declares `x` to be a layer's output. A drafter reads these, and int4 spares the last layers."""

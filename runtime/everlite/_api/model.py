@@ -118,10 +118,12 @@ class Model(HasEngine):
 
         def submit() -> None:
             self._scheduler.require_room()
+            prefixes = engine.memory.prefixes
             running = [task.sequence for task in self._scheduler.active if task.shared_prompt is not None]
             for request in requests:
-                sequence = engine.memory.prefixes.take(request.ids, request.rule or engine.rule, running)
+                sequence = prefixes.take(request.ids, request.rule or engine.rule, running)
                 task = request.replace_tokens(engine, sequence or engine.new_sequence())
+                task.shared_prefix = prefixes.missed(request.ids, task.sequence, running)
                 task.shared_prompt = len(request.ids)
                 task.runs_ahead = runs_ahead
                 handle.add(task)

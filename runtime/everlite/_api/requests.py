@@ -54,9 +54,14 @@ class Request:
         shared = common_prefix(sequence.tokens, self.ids)
         _check_fit(rule, self.ids, shared)
         sequence.follow(self.ids, len(self.ids), rule)
-        if self.messages:  # the next request may spell this answer with other tokens, or leave it out
+        # The next request may spell this answer with other tokens, or leave it out. After the user's next message, a
+        # template may drop the thoughts of all the tool calls since the last, and only a snapshot can go back there.
+        if self.messages and not (engine.manifest.recurrence and self._goes_on_with_tools(sequence)):
             sequence.set_bookmark(len(self.ids) - 1)
         return self._generation(engine, sequence, 0, shared, keeps_text=bool(self.messages))
+
+    def _goes_on_with_tools(self, sequence: Sequence) -> bool:
+        return bool(self.messages and self.messages[-1]["role"] == "tool") and sequence.bookmark is not None
 
     def append_tokens(self, engine: Engine, sequence: Sequence, keeps_text: bool) -> Generation:
         """Call it between steps."""

@@ -36,7 +36,7 @@ def capture(engine: Engine, history: History, sequence: Sequence) -> tuple[Heade
         arrays |= {SNAPSHOT + name: view for name, view in snapshot.export().items()}
     manifest = engine.manifest
     header = Header(
-        format_version=saved_session.FORMAT_VERSION,
+        format_version=2 if manifest.recurrence else 1,
         model=f"{manifest.source} ({manifest.options.get('weights')})",
         graph_sha256=manifest.files[GRAPH].sha256,
         context=engine.rule.context,

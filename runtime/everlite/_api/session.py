@@ -123,8 +123,9 @@ class Session:
     def rewind(self, n: int) -> None:
         """Removes the last `n` tokens. What follows equals a run that never saw them.
 
-        Going back 64 tokens, or to the start of a chat's last answer, is quick even across evictions. Any further,
-        the session's tokens may be read again when it is next used. A chat forgets its messages, so resend them whole.
+        Going back 64 tokens (32 with recurrent layers), or to the start of a chat's last answer, is quick even across
+        evictions. Any further, the session's tokens may be read again when it is next used. A chat forgets its
+        messages, so resend them whole.
         """
         n = checks.integer("n", n, 0)
 

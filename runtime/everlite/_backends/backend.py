@@ -33,6 +33,7 @@ class Step:
     outputs: int  # how many of the last rows get logits
     parents: tuple[int, ...] = ()  # a draft: for each row after the first, the row that it would follow
     padded: int = 0  # rows to run, if that is more than it has
+    observed: bool = False  # whether its hidden states are wanted, even with no logits
 
     @property
     def room(self) -> int:

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from everlite._backends.backend import Capabilities, Step
 from everlite._backends.host import KEPT_SHAPES, HostBackend, RowBuffers, host_state
 from everlite._backends.host_state import HostState
+from everlite._backends.hybrid_state import HybridState
+from everlite._backends.recurrent_inputs import RecurrentInputs
 from everlite._native.litert import Call, CompiledModel, Tensors
-from everlite._state.eviction import Rule
 from everlite._state.kv import BatchKVCache
+from everlite._state.sequence import Sequence
 from everlite.common.arrays import Array
 from everlite.format.layout import DRAFTER, MASK_VALUE
-from everlite.format.manifest import GRAPH, Manifest
+from everlite.format.manifest import Manifest
+from everlite.format.recurrence import MOST_PORTABLE_ROWS
 from everlite.format.states import KVSpec
 
 _ATTENTION_COST = 4  # a byte of cache takes about as long to read as this many bytes of weights
@@ -22,6 +25,7 @@ _ATTENTION_COST = 4  # a byte of cache takes about as long to read as this many 
 class _Binding:
     buffers: RowBuffers
     masks: dict[int, Array]  # for each state that the signature reads: [sequences, rows, slots + rows]
+    recurrent: RecurrentInputs | None
     call: Call
 
 
@@ -50,13 +54,17 @@ class BuiltinBackend(HostBackend):
             tree_masks=True,
             hidden_states=True,
             logits_of_all_rows=True,
-            most_padding=manifest.files[GRAPH].size // (_ATTENTION_COST * sum(s.slot_bytes for s in self._specs)),
+            most_padding=manifest.resident_bytes // (_ATTENTION_COST * sum(s.slot_bytes for s in self._specs)),
         )
         self._buffers = functools.lru_cache(KEPT_SHAPES)(functools.partial(RowBuffers, manifest))
+        self._recurrent_inputs = functools.lru_cache(KEPT_SHAPES)(RecurrentInputs)
         self._bindings: weakref.WeakKeyDictionary[BatchKVCache, _Bindings] = weakref.WeakKeyDictionary()
 
-    def new_state(self, rule: Rule) -> HostState:
-        return HostState(self._specs, self._rotations, rule, fused=False)
+    def most_rows(self, sequence: Sequence, wanted: int, limit: int) -> int:
+        recurrence = self._manifest.recurrence
+        if recurrence and recurrence.scans:
+            limit = min(limit, MOST_PORTABLE_ROWS)
+        return min(wanted, limit)
 
     def _call(self, steps: list[Step], count: int, drafting: bool) -> tuple[RowBuffers, list[int]]:
         signature = "draft" if drafting else self._batched.get(count, "prefill")
@@ -68,6 +76,8 @@ class BuiltinBackend(HostBackend):
             index = state.cache.batch_index
             firsts.append(index * count)
             tree = self._fill_rows(binding.buffers, firsts[-1], step)
+            if binding.recurrent and isinstance(state, HybridState):
+                binding.recurrent.fill(index, state.log, state.progress.length, tree)
             positions = state.progress.length + tree.depths
             for group, masks in binding.masks.items():
                 mask = masks[index, : len(step.tokens)]
@@ -111,6 +121,12 @@ class BuiltinBackend(HostBackend):
                 mask = Tensors.zeros([f"{prefix}mask_{spec.index}"], shape, free=free)
                 masks[group] = mask.stack[0, :, 0]
                 tensors += [mask, *bindings.tensors[group]]
-        binding = _Binding(buffers, masks, self.model.bind(signature, tensors))
+        recurrent = None
+        if self._manifest.recurrence and not prefix:
+            recurrent = self._recurrent_inputs(
+                self._manifest.recurrence, batch.batch_size, count, signature == "prefill"
+            )
+            tensors += recurrent.tensors
+        binding = _Binding(buffers, masks, recurrent, self.model.bind(signature, tensors))
         bindings.by_shape[signature, count] = binding
         return binding

@@ -6,14 +6,13 @@ import numpy as np
 
 from everlite._backends.backend import Capabilities, Step
 from everlite._backends.host import KEPT_SHAPES, HostBackend, RowBuffers, host_state
-from everlite._backends.host_state import HostState
+from everlite._backends.hybrid_state import HybridState
 from everlite._native import kernels
 from everlite._native.litert import Call, CompiledModel
-from everlite._state.eviction import Rule
 from everlite._state.ring import Ring, RowTree
 from everlite.common.arrays import Array
 from everlite.format.layout import DRAFTER
-from everlite.format.manifest import FUSED_DECODE, FUSED_DRAFT, FUSED_STEP, FUSED_VERIFY, Manifest
+from everlite.format.manifest import FUSED_DECODE, FUSED_DRAFT, FUSED_FILL, FUSED_STEP, FUSED_VERIFY, Manifest
 
 _BATCH_ROWS = (1, 4, 8, 16)
 _KEPT_TREES = 64
@@ -27,17 +26,10 @@ def _own_rows(tree: RowTree, window: int | None) -> kernels.OwnRows:
     return kernels.OwnRows(tree.depths, mask)
 
 
-def _signature_for(steps: list[Step], count: int) -> str:
-    """Where every row needs logits, a second call for the head would only add its overhead."""
-    if len(steps) * count > _MOST_LOGIT_ROWS or any(step.outputs < len(step.tokens) for step in steps):
-        return FUSED_STEP
-    return FUSED_DECODE if count == 1 else FUSED_VERIFY
-
-
 class _Binding:
     def __init__(self, model: CompiledModel, manifest: Manifest, signature: str, rows: int) -> None:
         drafting = signature == FUSED_DRAFT
-        self.buffers = RowBuffers(manifest, rows, drafting, with_logits=signature != FUSED_STEP)
+        self.buffers = RowBuffers(manifest, rows, drafting, with_logits=signature in (FUSED_DECODE, FUSED_VERIFY))
         self.call: Call = model.bind(signature, self.buffers.tensors)
         self.new_rows: list[Array | None] = []  # for each state that the signature reads
         for spec in manifest.states:
@@ -47,6 +39,8 @@ class _Binding:
                 self.new_rows.append(np.zeros((rows, 2 * len(spec.layers), spec.heads, spec.head_size), np.float32))
             else:
                 self.new_rows.append(self.buffers.outputs[f"new_{spec.name}"])
+        logs = manifest.recurrence.logs if manifest.recurrence and not drafting else []
+        self.new_log_rows = {log.name: self.buffers.outputs[f"new_{log.name}"] for log in logs}
         self.states = [index for index, new in enumerate(self.new_rows) if new is not None]
 
 
@@ -58,17 +52,23 @@ class FusedBackend(HostBackend):
         assert model.selection.step_table
         self._table = model.selection.step_table
         self._bind = functools.lru_cache(KEPT_SHAPES)(functools.partial(_Binding, model, manifest))
+        self._can_fill = bool(manifest.fused and FUSED_FILL in manifest.fused.signatures)
         self.capabilities = Capabilities(_BATCH_ROWS, tree_masks=True, hidden_states=True, logits_of_all_rows=True)
 
-    def new_state(self, rule: Rule) -> HostState:
-        return HostState(self._specs, self._rotations, rule, fused=True)
+    def _signature_for(self, steps: list[Step], count: int) -> str:
+        """Where every row needs logits, a second call for the head would only add its overhead."""
+        if self._can_fill and not any(step.outputs or step.observed for step in steps):
+            return FUSED_FILL
+        if len(steps) * count > _MOST_LOGIT_ROWS or any(step.outputs < len(step.tokens) for step in steps):
+            return FUSED_STEP
+        return FUSED_DECODE if count == 1 else FUSED_VERIFY
 
     def _call(self, steps: list[Step], count: int, drafting: bool) -> tuple[RowBuffers, list[int]]:
         rows = len(steps) * count
-        binding = self._bind(FUSED_DRAFT if drafting else _signature_for(steps, count), rows)
-        self._table.resize(rows, len(steps), binding.new_rows)
+        binding = self._bind(FUSED_DRAFT if drafting else self._signature_for(steps, count), rows)
+        self._table.resize(rows, len(steps), binding.new_rows, binding.new_log_rows)
         firsts = list(range(0, rows, count))
-        parts = []  # they own what the table points to
+        parts: list[object] = []  # they own what the table points to
         for index, step in enumerate(steps):
             state = host_state(step.sequence)
             progress = state.progress
@@ -78,7 +78,13 @@ class FusedBackend(HostBackend):
                 spec = self._specs[group]
                 own = _own_rows(self._own_tree(spec, tree), spec.window)
                 runs = state.rings[group].visible(progress.length, progress.dropped)
-                parts.append(kernels.Part(groups[group].for_kernels, firsts[index], progress.length, own, runs))
-                self._table.describe(group, index, parts[-1])
+                part = kernels.Part(groups[group].for_kernels, firsts[index], progress.length, own, runs)
+                parts.append(part)
+                self._table.describe(group, index, part)
+            if isinstance(state, HybridState) and not drafting:
+                log = state.log
+                log_part = kernels.LogPart(log.for_kernels, progress.length - log.start, firsts[index], tree.parents)
+                parts.append(log_part)
+                self._table.describe_log(index, log_part)
         binding.call()
         return binding.buffers, firsts

@@ -8,7 +8,9 @@ import numpy as np
 
 from everlite._backends.backend import Backend, Outcome, Step
 from everlite._backends.host_state import HostState, Rotations
+from everlite._backends.hybrid_state import HybridState
 from everlite._native.litert import Call, CompiledModel, Tensors
+from everlite._state.eviction import Rule
 from everlite._state.ring import RowTree
 from everlite._state.sequence import Sequence
 from everlite.common.arrays import Array
@@ -36,6 +38,8 @@ class RowBuffers:
                 shapes["logits"] = (manifest.vocabulary,)
             for spec in manifest.states:
                 shapes[f"new_{spec.name}"] = 2 * len(spec.layers), spec.heads, spec.head_size
+            for log in manifest.recurrence.logs if manifest.recurrence else []:
+                shapes[f"new_{log.name}"] = log.layers, log.heads, log.size
         outputs = {name: Tensors.zeros([name], (count, *shape), free=[0]) for name, shape in shapes.items()}
         integers = Tensors.zeros(["tokens", "positions"], (count,), np.int32, free=[0])
         angles = [
@@ -70,6 +74,12 @@ class HostBackend(Backend):
         self._rotations = [_rotations(spec, context) for spec in self._specs]
         self._rows_looked_up = 0
         self._head = functools.lru_cache(_KEPT_HEADS)(functools.partial(_bind_head, model, manifest))
+
+    def new_state(self, rule: Rule) -> HostState:
+        table = self.selection.step_table
+        if self._manifest.recurrence:
+            return HybridState(self._specs, self._rotations, rule, table, self._manifest.recurrence)
+        return HostState(self._specs, self._rotations, rule, table)
 
     def make_room(self, sequence: Sequence) -> int:
         host_state(sequence).settle()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from everlite._native import kernels
 from everlite._state.eviction import Rule
 from everlite._state.kv import BatchKVCache, KVCache, KVGroup, bytes_of
 from everlite._state.ring import SPARE_SLOTS, Ring
@@ -21,13 +22,16 @@ Rotations = list[tuple[Angles, list[int]]]  # of one state: each set of angles, 
 class HostState(State):
     """Before it writes a slot, it publishes a progress under which that slot holds nothing that is needed."""
 
-    def __init__(self, specs: Sequence[KVSpec], rotations: Sequence[Rotations], rule: Rule, fused: bool) -> None:
-        """If `fused`, our kernels read it, so spare slots cost no time, and they round its rows."""
+    def __init__(
+        self, specs: Sequence[KVSpec], rotations: Sequence[Rotations], rule: Rule, table: kernels.StepTable | None
+    ) -> None:
+        """With a table, our kernels read it, so spare slots cost no time, and they round its rows."""
         self.rule = rule
         self.rings = [Ring.fitting(rule.context, rule.keep, spec.window) for spec in specs]
         self.cache: KVCache | None = None
         self._specs = specs
-        self._fused = fused
+        self._table = table
+        self._fused = bool(table)
         self._rotations = rotations
         self._progress = Progress()
         self._wraps_after = min(ring.slots for ring in self.rings)  # tokens
@@ -176,15 +180,21 @@ class HostState(State):
         assert progress
         self._progress = progress
 
+    def _empty(self) -> "HostState":
+        return HostState(self._specs, self._rotations, self.rule, self._table)
+
     def fork(self, length: int) -> "HostState":
         progress = self._progress.rewound(length)
         assert progress
-        twin = HostState(self._specs, self._rotations, self.rule, self._fused)
+        twin = self._empty()
         twin.load(progress, self._arrays(progress))
         twin.settle()
         return twin
 
     def _arrays(self, progress: Progress) -> dict[str, Array]:
+        return self._slots(progress)
+
+    def _slots(self, progress: Progress) -> dict[str, Array]:
         if not self.cache or not progress.length:
             return {}
         arrays = {}
@@ -204,7 +214,7 @@ class HostState(State):
         self.cache = self._alone(progress.length)
         if progress.restorable:
             self._undo = self._new_undo()
-        fill(self._arrays(progress), arrays)
+        fill(self._slots(progress), arrays)
         self._sink_shift = None
         self._progress = progress
 

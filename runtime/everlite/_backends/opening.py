@@ -7,6 +7,7 @@ from everlite._backends.requirements import require_memory
 from everlite._backends.static_opening import open_static
 from everlite._native import weight_cache
 from everlite._native.selection import select
+from everlite._state import recurrent
 from everlite._state.eviction import Rule
 from everlite._state.kv import bytes_of
 from everlite._state.ring import Ring
@@ -19,7 +20,10 @@ def open_backend(bundle: Bundle[Manifest], rule: Rule, threads: int) -> Backend:
     if manifest.static:
         return open_static(bundle, manifest.static, rule, threads)
     slots = [Ring.fitting(rule.context, rule.keep, spec.window).capacity(rule.context) for spec in manifest.states]
-    require_memory(manifest, bytes_of(manifest.states, slots))
+    cache_bytes = bytes_of(manifest.states, slots)
+    if manifest.recurrence:
+        cache_bytes += recurrent.bytes_of(manifest.recurrence)
+    require_memory(manifest, cache_bytes)
     bundle.check()
     selection = select(manifest)
     model = weight_cache.compile_cached(bundle.folder / GRAPH, bundle.packed_folder, threads, selection=selection)

@@ -2,14 +2,14 @@
 
 from everlite.common import machine
 from everlite.common.errors import Error
-from everlite.format.manifest import GRAPH, Contents
+from everlite.format.manifest import Contents
 
 _OWN_BYTES = 100_000_000  # Python, LiteRT and the tokenizer
 
 
 def require_memory(manifest: Contents, cache_bytes: int) -> None:
     """The weights are mapped and could be paged, but each step reads all of them."""
-    weights = manifest.files[GRAPH].size
+    weights = manifest.resident_bytes
     needed = weights + cache_bytes + _OWN_BYTES
     total = machine.total_memory()
     if total and needed > total:

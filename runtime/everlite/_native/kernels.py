@@ -1,11 +1,12 @@
 """Our own kernels, which runtime/kernels builds into a library beside this file. kernels.h has the structures."""
 
 import ctypes
+import dataclasses
 import functools
 import os
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ctypes import c_char_p, c_int, c_void_p
 from pathlib import Path
@@ -16,6 +17,7 @@ import numpy as np
 from everlite._native import api
 from everlite.common.arrays import Array
 from everlite.common.errors import Error
+from everlite.format.recurrence import Recurrence
 from everlite.format.states import KVSpec
 
 VARIABLE = "EVERLITE_KERNELS"
@@ -24,6 +26,9 @@ _ABI = 1
 _MOST_RUNS = 3
 _STATE_FIELDS = 7
 _SEQUENCE_FIELDS = 10 + 3 * _MOST_RUNS
+_LOG_NAMES = ("inputs", "keys", "deltas", "decays")
+_RECURRENCE_SIZES = 8
+_LOG_PART_FIELDS = 10
 _STORE = struct.Struct("=14q")
 _OUT_OF_MEMORY = 2
 _LITERT_FUNCTIONS = ("AddCustomOpKernelOption", "GetTensorBufferHostMemory", "GetTensorBufferTensorType")
@@ -35,6 +40,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         raise OSError(f"{path} is from another version of everlite")
     found.everlite_instruction_set.restype = c_char_p
     found.everlite_store.restype = None
+    found.everlite_fold.argtypes = [c_void_p, c_int, c_void_p, c_void_p]
     found.everlite_create.restype = c_void_p
     found.everlite_create.argtypes = [c_void_p, c_int, c_int]
     return found
@@ -131,36 +137,81 @@ class Part(NamedTuple):
     runs: list[tuple[int, int, int]]  # what the rows see of the cache, as (position, slot, count)
 
 
+class Log:
+    """One sequence's recurrent state."""
+
+    def __init__(
+        self, recurrence: Recurrence, capacity: int, matrices: Array | None, logs: Mapping[str, Array]
+    ) -> None:
+        self.recurrence = recurrence
+        self.capacity = capacity
+        addresses = dict.fromkeys(("matrices", *_LOG_NAMES), 0)
+        if recurrence.scans and matrices is not None:
+            addresses["matrices"] = address_of(matrices, np.float32, recurrence.scans.shape)
+        _require(bool(recurrence.scans) == bool(addresses["matrices"]), "a scan with no matrices")
+        for name, layers, heads, size, lead in recurrence.logs:
+            addresses[name] = address_of(logs[name], np.float32, (layers, heads, lead + capacity, size))
+        self.fields = [*addresses.values(), capacity]
+        self._arrays = matrices, dict(logs)
+
+
+class LogPart(NamedTuple):
+    """One sequence's part of a step, for its recurrent layers."""
+
+    log: Log
+    logged: int  # rows of the log that count
+    first_row: int
+    parents: Array  # int64 [rows]; the kernels check the values
+
+
 class StepTable:
     """Tells the kernels about the next run. It checks every shape and bound, and keeps alive all that it points to."""
 
-    def __init__(self, specs: Sequence[KVSpec], instruction_set: str) -> None:
+    def __init__(self, specs: Sequence[KVSpec], instruction_set: str, recurrence: Recurrence | None = None) -> None:
         self.instruction_set = instruction_set
         self._specs = specs
         self._forms = [(len(spec.layers), spec.heads, spec.head_size, spec.dtype == "int8") for spec in specs]
         self._states = np.zeros((len(specs), _STATE_FIELDS), np.int64)
         for fields, form, spec in zip(self._states, self._forms, specs, strict=True):
             fields[:5] = *form, spec.window or 0
-        self._step = np.array([0, 0, 0, len(specs), self._states.ctypes.data], np.int64)
+        self._recurrence = recurrence
+        self._recurrent = np.zeros(_RECURRENCE_SIZES + len(_LOG_NAMES) + 1, np.int64)
+        if recurrence and recurrence.convolutions:
+            self._recurrent[:3] = dataclasses.astuple(recurrence.convolutions)
+        if recurrence and recurrence.scans:
+            self._recurrent[3:_RECURRENCE_SIZES] = dataclasses.astuple(recurrence.scans)
+        self._log_parts = np.zeros((0, _LOG_PART_FIELDS), np.int64)
+        self._step = np.array([0, 0, 0, len(specs), self._states.ctypes.data, self._recurrent.ctypes.data], np.int64)
         self.address = int(self._step.ctypes.data)
         self._shape: object = None
         self._rows = 0
         self._sequences = np.zeros((0, 0, _SEQUENCE_FIELDS), np.int64)
-        self._new_rows: Sequence[Array | None] = []
+        self._new_rows: object = None
 
-    def resize(self, rows: int, sequences: int, new_rows: Sequence[Array | None]) -> None:
-        """new_rows: for each state that the signature reads, float32 [rows, 2 * layers, heads, head size]."""
+    def resize(
+        self, rows: int, sequences: int, new_rows: Sequence[Array | None], log_rows: Mapping[str, Array] | None = None
+    ) -> None:
+        """new_rows: for each state that the signature reads, float32 [rows, 2 * layers, heads, head size].
+
+        log_rows: likewise, [rows, layers, heads, size] for each log. They must come and go together with `new_rows`.
+        """
         shape = rows, sequences, id(new_rows)
         if shape == self._shape:
             return
         self._shape = None
         self._step[1:3] = rows, sequences
         self._rows = rows
-        self._new_rows = new_rows
+        self._new_rows = new_rows, log_rows
         self._sequences = np.zeros((len(self._specs), sequences, _SEQUENCE_FIELDS), np.int64)
         for index, (new, (layers, heads, head_size, _)) in enumerate(zip(new_rows, self._forms, strict=True)):
             address = 0 if new is None else address_of(new, np.float32, (rows, 2 * layers, heads, head_size))
             self._states[index, 5:] = address, self._sequences[index].ctypes.data
+        addresses = dict.fromkeys(_LOG_NAMES, 0)
+        if self._recurrence and log_rows:
+            for name, layers, heads, size, _ in self._recurrence.logs:
+                addresses[name] = address_of(log_rows[name], np.float32, (rows, layers, heads, size))
+        self._log_parts = np.zeros((sequences, _LOG_PART_FIELDS), np.int64)
+        self._recurrent[_RECURRENCE_SIZES:] = *addresses.values(), self._log_parts.ctypes.data
         self._shape = shape
 
     def describe(self, state: int, index: int, part: Part) -> None:
@@ -173,6 +224,29 @@ class StepTable:
             _require(0 <= slot <= slot + count <= cache.slots, "slots outside the cache")
             fields += first, slot, count
         self._sequences[state, index] = fields + [0] * (_SEQUENCE_FIELDS - len(fields))
+
+    def describe_log(self, index: int, part: LogPart) -> None:
+        """The caller must keep `part` until the run has ended."""
+        log, logged, first_row, parents = part
+        self._require_log(log, logged)
+        _require(0 <= first_row <= self._rows - len(parents), "rows outside the step")
+        address = address_of(parents, np.int64, parents.shape[:1])
+        self._log_parts[index] = *log.fields, logged, first_row, len(parents), address
+
+    def _require_log(self, log: Log, rows: int) -> None:
+        _require(log.recurrence == self._recurrence, "a log of another shape")
+        _require(0 <= rows <= log.capacity, "rows outside the log")
+
+    def fold(self, out: Array, log: Log, count: int, found: ctypes.CDLL | None = None) -> None:
+        """Writes the matrices as they stand after the log's first `count` rows."""
+        self._require_log(log, count)
+        found = found or library()
+        assert found and log.recurrence.scans
+        address = address_of(out, np.float32, log.recurrence.scans.shape)
+        fields = np.array([*log.fields, count], np.int64)
+        index = instruction_sets(found).index(self.instruction_set)
+        if found.everlite_fold(address, index, self._recurrent.ctypes.data, fields.ctypes.data):
+            raise MemoryError
 
     def require_success(self) -> None:
         status = self._step[0]

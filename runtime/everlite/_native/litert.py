@@ -19,7 +19,7 @@ from everlite._native.selection import EVERYTHING, Selection
 from everlite._native.tensors import Tensors, TensorType, zeros
 from everlite.common.errors import Error
 from everlite.common.pinned import PinnedFile
-from everlite.format.manifest import DIRECT
+from everlite.format.manifest import DIRECT, Span
 
 __all__ = ["Call", "CompiledModel", "Tensors", "library_path", "zeros"]
 
@@ -58,15 +58,26 @@ class _Graph:
         except Error:
             compilation.release()  # now, and not with the traceback: Windows cannot move or delete a mapped file
             raise
+        if self._selection.reads_weights:
+            self._advise("MADV_HUGEPAGE", [Span(0, self.file.stamp.size)])
+        self._advise("MADV_NOHUGEPAGE", self._selection.tables)
+        self._advise("MADV_RANDOM", self._selection.tables)
         self._rewrites = self.file.rewrites
         self.compilation = compilation
         return compilation
 
-    def release_pages(self) -> None:
+    def _advise(self, advice: str, spans: Sequence[Span]) -> None:
         mapping = self._mapping()
-        in_use = self._sizes or self._selection.direct  # with sizes, LiteRT has written to it
-        if mapping and sys.platform == "linux" and not in_use:
-            mapping.madvise(mmap.MADV_DONTNEED)
+        if not mapping or sys.platform != "linux" or self._sizes:  # with sizes, LiteRT has written to it
+            return
+        for span in spans:
+            start = span.start - span.start % mmap.PAGESIZE
+            with suppress(OSError, ValueError):  # a kernel may have no huge pages, and a manifest may be wrong
+                mapping.madvise(getattr(mmap, advice), start, span.stop - start)
+
+    def release_pages(self) -> None:
+        unused = self._selection.tables if self._selection.reads_weights else [Span(0, self.file.stamp.size)]
+        self._advise("MADV_DONTNEED", unused)
 
     def run(self, arguments: Sequence[object]) -> int:
         compilation = self.compilation
@@ -137,7 +148,7 @@ class CompiledModel:
             raise api.failure(_RUN, status)
 
     def release_pages(self) -> None:
-        """Takes the graph's own file out of resident memory. What is read again comes back by itself."""
+        """Takes what steps do not need of the graph's own file out of resident memory. It comes back if it is read."""
         self._graph().release_pages()
 
     def _graph(self) -> _Graph:

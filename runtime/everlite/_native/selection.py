@@ -6,7 +6,19 @@ from dataclasses import dataclass
 
 from everlite._native import kernels
 from everlite.common.errors import Error
-from everlite.format.manifest import DIRECT, HEAD, JOINT, OPERATORS, PREDICT, Fused, Manifest, SpeechManifest
+from everlite.format.manifest import (
+    DIRECT,
+    EXPERTS,
+    HEAD,
+    JOINT,
+    LINEAR,
+    OPERATORS,
+    PREDICT,
+    Fused,
+    Manifest,
+    Span,
+    SpeechManifest,
+)
 
 PRODUCTS_VARIABLE = "EVERLITE_PRODUCTS"
 OWN_PRODUCTS = "kernels"
@@ -19,6 +31,13 @@ class Selection:
 
     signatures: Sequence[str] = ()  # none is all
     step_table: kernels.StepTable | None = None  # if they need our own kernels
+    operators: Sequence[str] = ()  # those kernels
+    tables: Sequence[Span] = ()  # of the file, from which a step reads only a few rows
+
+    @property
+    def reads_weights(self) -> bool:
+        """Whether steps read matrices in the graph's own file, and not only XNNPACK's packed copies."""
+        return LINEAR in self.operators or EXPERTS in self.operators
 
     @property
     def kernels(self) -> str | None:
@@ -52,20 +71,38 @@ def _can_run(fused: Fused) -> bool:
     return set(fused.operators) <= OPERATORS
 
 
-def select(manifest: Manifest | SpeechManifest) -> Selection:
-    if isinstance(manifest, Manifest):
-        fused = manifest.fused
-        states = manifest.states
-        portable = [*manifest.signatures, HEAD, *["draft"] * bool(manifest.drafter)]
-    else:
-        fused = None
-        states = []
-        portable = [*(f"encode_{frames}" for frames in manifest.chunk_sizes), PREDICT, JOINT]
-    if not fused and not manifest.direct:
+def _custom(fused: Fused | None, direct: Fused | None) -> Fused | None:
+    """The fastest signatures with custom operators that this runtime has."""
+    if direct and _can_run(direct) and _wants_own_products():
+        return direct
+    if fused and _can_run(fused):
+        return Fused([*fused.signatures, HEAD], fused.operators)
+    return None
+
+
+def _select_text(manifest: Manifest) -> Selection:
+    if not manifest.fused:
+        return EVERYTHING
+    tables = manifest.tables or []
+    instruction_set = kernels.chosen()
+    custom = _custom(manifest.fused, manifest.direct)
+    if not instruction_set or not custom:
+        return Selection([*manifest.signatures, HEAD, *["draft"] * bool(manifest.drafter)], tables=tables)
+    step_table = kernels.StepTable(manifest.states, instruction_set, manifest.recurrence)
+    return Selection(custom.signatures, step_table, custom.operators, tables)
+
+
+def _select_speech(manifest: SpeechManifest) -> Selection:
+    if not manifest.direct:
         return EVERYTHING
     instruction_set = kernels.chosen()
-    if instruction_set and manifest.direct and _can_run(manifest.direct) and _wants_own_products():
-        return Selection(manifest.direct.signatures, kernels.StepTable(states, instruction_set))
-    if instruction_set and fused and _can_run(fused):
-        return Selection([*fused.signatures, HEAD], kernels.StepTable(states, instruction_set))
-    return Selection(portable)
+    custom = _custom(None, manifest.direct)
+    if not instruction_set or not custom:
+        return Selection([*(f"encode_{frames}" for frames in manifest.chunk_sizes), PREDICT, JOINT])
+    return Selection(custom.signatures, kernels.StepTable([], instruction_set), custom.operators)
+
+
+def select(manifest: Manifest | SpeechManifest) -> Selection:
+    if isinstance(manifest, Manifest):
+        return _select_text(manifest)
+    return _select_speech(manifest)

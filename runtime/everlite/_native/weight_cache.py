@@ -116,9 +116,7 @@ def compile_cached(
         return model
 
     if selection.direct:  # next to nothing is packed
-        model = compile_with(None)
-        machine.use_huge_pages(file.stat())
-        return model
+        return compile_with(None)
     name = _name()
     if selection.signatures:  # XNNPACK aborts on a cache that lacks a matrix, and other signatures may have others
         name += hashlib.sha256(" ".join(selection.signatures).encode()).hexdigest()[:4]

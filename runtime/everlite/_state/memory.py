@@ -31,6 +31,8 @@ class Memory:
         """How many of the first sequences can grow to their final lengths; always one. Others make room for them."""
         admitted: list[Sequence] = []
         reserved = 0
+        for spare in self.prefixes.spares:
+            self._last_used.setdefault(spare, next(self._clock))
         for sequence, final_length in wanted:
             need = sequence.bytes_for(final_length)
             if admitted and reserved + need > self.budget:

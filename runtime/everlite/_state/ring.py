@@ -95,6 +95,11 @@ class RowTree:
     depths: Array  # [rows], positions after the first row's
     sees: Array  # bool [rows, rows]
 
+    @functools.cached_property
+    def parents(self) -> Array:
+        """[rows]: the row that each follows, or -1 for the first."""
+        return np.where(np.tril(self.sees, -1), np.arange(len(self.sees)), -1).max(axis=1)
+
     @staticmethod
     @functools.lru_cache(16)
     def chain(rows: int, causal: bool = True) -> "RowTree":

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from everlite._backends.backend import Backend, Outcome, Step
 from everlite._engine.task import Task
 from everlite._speculative.planner import ROWS, Drafting
+from everlite._state.prefix_cache import SharedPrefix
 from everlite._state.sequence import Sequence
 from everlite.common.arrays import Array
 
@@ -27,6 +28,7 @@ class TextTask(Task[Step, tuple[Step, Outcome]]):
         self.drafting: Drafting | None = None
         self.observer: Observer | None = None
         self.shared_prompt: int | None = None  # the prompt's length, if other requests may build on the sequence
+        self.shared_prefix: SharedPrefix | None = None
         self.served_at = 0  # the policy's clock
         self._backend = backend
 
@@ -55,6 +57,8 @@ class TextTask(Task[Step, tuple[Step, Outcome]]):
         if len(sequence.tokens) > length:
             sequence.truncate(length)
         sequence.unread_from(length - 1)
+        if self.shared_prefix:
+            self.shared_prefix.offer(sequence)
         unread = length - sequence.state.progress.length
         sequence.evict(rows=min(unread + ROWS[-1], CHUNK))
         return self._backend.make_room(sequence)
@@ -69,7 +73,7 @@ class TextTask(Task[Step, tuple[Step, Outcome]]):
             stop = min(stop, max(start + 1, self.outputs_from))
         stop = start + self._backend.most_rows(sequence, stop - start, most_rows)
         outputs = max(0, stop - max(start, self.outputs_from))
-        return Step(sequence, sequence.tokens[start:stop], outputs)
+        return Step(sequence, sequence.tokens[start:stop], outputs, observed=bool(self.observer))
 
     def _commit(self, count: int, outcome: Outcome) -> None:
         state = self.sequence.state

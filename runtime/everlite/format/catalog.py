@@ -49,7 +49,7 @@ def _of_its_kind(manifest: Manifest | SpeechManifest) -> dict[str, Any]:
             "fused": bool(manifest.direct),
         }
     return {
-        "layers": len(manifest.cache.layers),
+        "layers": manifest.depth,
         "max_context": manifest.max_context,
         "stop_tokens": manifest.stop_tokens,
         "sampling": vars(manifest.sampling),

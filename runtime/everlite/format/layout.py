@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -64,6 +64,16 @@ class Rotary:
 class Layer:
     rotary: int | None  # index into the layout's rotaries
     window: int | None  # a sliding layer sees this many tokens, the current one included
+    heads: int | None = None  # format 2: where these two are not the layout's
+    head_size: int | None = None
+
+
+class Form(NamedTuple):
+    """Layers of one form share a state: one mask, and one number of slots."""
+
+    window: int | None
+    heads: int
+    head_size: int
 
 
 @dataclass(frozen=True)
@@ -75,32 +85,37 @@ class CacheLayout:
     rotaries: list[Rotary]
 
     def __post_init__(self) -> None:
-        require(0 < self.heads <= 1024, "heads is out of range")
-        require(0 < self.head_size <= 4096, "head_size is out of range")
         require(bool(self.layers), "the cache has no layers")
-        require(all(2 * len(r.frequencies) <= self.head_size for r in self.rotaries), "too many rotary frequencies")
-        for layer in self.layers:
-            require(layer.rotary is None or 0 <= layer.rotary < len(self.rotaries), "a layer's rotary is missing")
+        for layer, form in zip(self.layers, self.forms, strict=True):
+            require(0 < form.heads <= 1024, "heads is out of range")
+            require(0 < form.head_size <= 4096, "head_size is out of range")
             require(layer.window is None or layer.window > 0, "a layer's window is empty")
+            if layer.rotary is not None:
+                require(0 <= layer.rotary < len(self.rotaries), "a layer's rotary is missing")
+                channels = 2 * len(self.rotaries[layer.rotary].frequencies)
+                require(channels <= form.head_size, "too many rotary frequencies")
 
     @property
-    def slot_bytes(self) -> int:
-        """One token's key and value in one layer."""
-        if self.dtype == "int8":
-            return 2 * self.heads * (self.head_size + 4)  # and a float32 scale
-        return 2 * self.heads * self.head_size * 4
+    def forms(self) -> list[Form]:
+        """Of each layer."""
+        return [Form(own.window, own.heads or self.heads, own.head_size or self.head_size) for own in self.layers]
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all layers have the layout's heads."""
+        return not any(layer.heads or layer.head_size for layer in self.layers)
 
     @property
     def by_layer(self) -> list[Rotary | None]:
         return [None if layer.rotary is None else self.rotaries[layer.rotary] for layer in self.layers]
 
     @property
-    def layers_by_window(self) -> dict[int | None, list[int]]:
-        """Window -> the layers that have it. They share one mask and one number of slots."""
-        by_window: dict[int | None, list[int]] = {}
-        for index, layer in enumerate(self.layers):
-            by_window.setdefault(layer.window, []).append(index)
-        return by_window
+    def layers_by_form(self) -> dict[Form, list[int]]:
+        """One entry for each state, in their order."""
+        by_form: dict[Form, list[int]] = {}
+        for index, form in enumerate(self.forms):
+            by_form.setdefault(form, []).append(index)
+        return by_form
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from everlite.common import files, records
 from everlite.common.errors import Error, NewerFormatError
 from everlite.common.records import require
 from everlite.format.layout import DRAFTER, CacheLayout, Drafter, Signature
+from everlite.format.recurrence import Recurrence
 from everlite.format.states import KVSpec, RecurrentSpec, kv_states
 from everlite.format.static import StaticGraph
 
@@ -40,6 +41,7 @@ DIRECT = "direct_"  # begins the name of a signature's twin whose products are o
 FUSED_STEP = "fused_step"
 FUSED_DECODE = "fused_decode"  # the same, with the logits of every row
 FUSED_VERIFY = "fused_verify"  # its twin, so that neither changes shape when drafts come and go
+FUSED_FILL = "fused_fill"  # the same, but only as far as the last layer that has a state of its own
 FUSED_DRAFT = "fused_draft"
 
 RATE = 16_000  # samples in a second
@@ -57,6 +59,17 @@ class File:
 
     def __post_init__(self) -> None:
         require(len(self.sha256) == 64 and not self.sha256.strip("0123456789abcdef"), "a hash is malformed")
+
+
+@dataclass(frozen=True)
+class Span:
+    """Bytes of a file."""
+
+    start: int
+    stop: int
+
+    def __post_init__(self) -> None:
+        require(0 <= self.start < self.stop, "a span of bytes is empty")
 
 
 def listed(folder: Path) -> dict[str, File]:
@@ -121,6 +134,11 @@ class Contents:
         for name in self.files:
             require(name[:1].isalnum() and not set(name) & set("/\\:\0"), f"{name!r} points outside the bundle")
 
+    @property
+    def resident_bytes(self) -> int:
+        """Of the weights that steps need in memory."""
+        return self.files[GRAPH].size
+
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n", newline="\n")
 
@@ -144,10 +162,14 @@ class Manifest(Contents):
     static: StaticGraph | None = None  # in place of `signatures`, for another exporter's graph
     fused: Fused | None = None
     learnt_positions: bool = False  # format 2: a step also takes `positions`, and no token can be evicted
+    recurrence: Recurrence | None = None  # format 2
+    layers: int | None = None  # of the model; None if each has a layer of the cache
+    tables: list[Span] | None = None  # parts of the graph's file from which a step reads only a few rows
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.learnt_positions:
+        captures = len(self.captures or [])
+        if self.learnt_positions or self.recurrence or not self.cache.is_uniform or captures > len(self.cache.layers):
             object.__setattr__(self, "format_version", 2)
         require(0 < self.width <= 1 << 16, "width is out of range")
         require(0 < self.vocabulary <= 1 << 22, "vocabulary is out of range")
@@ -155,9 +177,11 @@ class Manifest(Contents):
         require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
         suppressed = [*(self.suppress_tokens or []), *(self.begin_suppress_tokens or [])]
         require(all(0 <= token < self.vocabulary for token in suppressed), "a suppressed token is out of range")
-        require(len(self.captures or []) <= len(self.cache.layers), "there are more captures than layers")
+        require(captures <= self.depth, "there are more captures than layers")
+        require(all(span.stop <= self.files[GRAPH].size for span in self.tables or []), "a table is outside the graph")
         if self.static:
             require([spec.window for spec in self.states] == [None], "a static graph has neither windows nor a drafter")
+            require(not self.recurrence, "a static graph declares its own recurrent state")
             require(self.static.logits.size == self.vocabulary, "the vocabulary is not that of the graph's logits")
         if self.drafter:
             self._check_drafter(self.drafter)
@@ -171,6 +195,14 @@ class Manifest(Contents):
         if drafter.selector_rank:
             tables |= {PREDECESSORS, SUCCESSORS}
         require(tables <= self.files.keys(), "it must list the drafter's tables")
+
+    @property
+    def resident_bytes(self) -> int:
+        return super().resident_bytes - sum(table.stop - table.start for table in self.tables or [])
+
+    @property
+    def depth(self) -> int:
+        return self.layers or len(self.cache.layers)
 
     @property
     def caches(self) -> dict[str, CacheLayout]:

@@ -16,7 +16,7 @@ from everlite.common.arrays import Array
 from everlite.common.errors import Error, NewerFormatError, file_errors, first_line
 from everlite.format.states import Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that is read; it adds the tensors of recurrent layers
 SNAPSHOT = "snapshot_"  # begins the names of the snapshot's tensors
 _KEY = "everlite_session"
 

@@ -48,11 +48,11 @@ class RecurrentSpec:
 
 
 def kv_states(cache: CacheLayout, prefix: str) -> list[KVSpec]:
-    """Format 1 lists layers, and implies one state for each window."""
+    """A manifest lists layers, and implies one state for each of their forms."""
     rotaries = cache.by_layer
     return [
-        KVSpec(prefix, index, cache.dtype, cache.heads, cache.head_size, window, layers, [rotaries[i] for i in layers])
-        for index, (window, layers) in enumerate(cache.layers_by_window.items())
+        KVSpec(prefix, index, cache.dtype, heads, head_size, window, layers, [rotaries[i] for i in layers])
+        for index, ((window, heads, head_size), layers) in enumerate(cache.layers_by_form.items())
     ]
 
 

@@ -33,7 +33,7 @@ def checked_length(context: int | None, limit: int, layout: CacheLayout, setting
         length = checks.integer("context", context, PREFILLS[0], limit)
     if is_placeholder(length):
         raise Error(f"LiteRT-LM takes a prime context such as {length} for a placeholder; choose {length - 1}")
-    if length in (layout.heads, layout.head_size):
+    if any(length in (form.heads, form.head_size) for form in layout.forms):
         raise Error(f"a context of {length} could not be told from the cache's other axes; choose another")
     return length
 

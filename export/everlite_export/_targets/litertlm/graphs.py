@@ -5,10 +5,11 @@ no such operator, gets the whole network in one piece.
 """
 
 import functools
+import itertools
 
 import numpy as np
 
-from everlite.format.layout import CacheLayout, Signature
+from everlite.format.layout import CacheLayout, Form, Signature
 from everlite.format.rotary import Angles
 from everlite_export._ops.network import POSITIONS, TextNetwork
 from everlite_export._targets.attention import Rows, attention
@@ -29,7 +30,7 @@ class StaticState(DecoderState):
         self.positions = graph.input("input_pos", (rows,), "int32")
         self.given_mask = graph.input("mask", (1, 1, rows, length))
         self._float_positions = graph.apply("CAST", [self.positions], (rows,), dtype="float32")
-        self._writes: list[Rows] = []  # each a cache and its new rows
+        self._writes: dict[int, list[Rows]] = {}  # by layer: each cache and its new rows
 
     def new_ids(self, name: str) -> Tensor:
         if name == POSITIONS:
@@ -43,7 +44,8 @@ class StaticState(DecoderState):
         sin = self.graph.unary("SIN", radians) * angles.factor
         return cos, sin
 
-    def new_mask(self, window: int | None) -> Tensor:
+    def new_mask(self, form: Form) -> Tensor:
+        window = form.window
         g = self.graph
         rows = np.arange(self.rows)
         first_position = g.slice(self._float_positions, 0, 0, 1)
@@ -56,24 +58,29 @@ class StaticState(DecoderState):
         own = np.where(visible, 0, -_STEEP).astype(np.float32)
         return g.concat([cached, g.constant(own[None, None])], 3)
 
-    def attend(self, layer_index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        kv_heads = self.layout.heads
-        head_dim = self.layout.head_size
-        group = self.group_size(q)
+    def _with_cache(self, layer_index: int, k: Tensor, v: Tensor) -> list[Rows]:
+        _, kv_heads, head_dim = self.forms[layer_index]
         key_cache = self.graph.input(f"kv_cache_k_{layer_index}", (1, kv_heads, self.length, head_dim))
         value_cache = self.graph.input(f"kv_cache_v_{layer_index}", (1, kv_heads, head_dim, self.length))
-        keys = Rows([key_cache, self.by_head(k)])
-        values = Rows([value_cache, self.by_head(v).transpose(0, 1, 3, 2)], transposed=True)
-        self._writes += [keys, values]
-        queries = self.by_head(q).reshape(1, kv_heads, group * self.rows, head_dim)
-        mask = self.stacked_mask(self.layout.layers[layer_index].window, group)
+        keys = Rows([key_cache, self.by_head(k, head_dim)])
+        return [keys, Rows([value_cache, self.by_head(v, head_dim).transpose(0, 1, 3, 2)], transposed=True)]
+
+    def attend(self, layer_index: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        form = self.forms[layer_index]
+        _, kv_heads, head_dim = form
+        group = self.group_size(q, form)
+        if layer_index not in self._writes:
+            self._writes[layer_index] = self._with_cache(layer_index, k, v)
+        keys, values = self._writes[layer_index]
+        queries = self.by_head(q, head_dim).reshape(1, kv_heads, group * self.rows, head_dim)
+        mask = self.stacked_mask(form, group)
         result = attention(queries, keys, values, lambda: mask, merge=group * self.rows > head_dim)
         return result.reshape(1, kv_heads * group, self.rows, head_dim).transpose(0, 2, 1, 3).reshape(-1, q.shape[1])
 
     def finish(self) -> None:
         g = self.graph
         corner = functools.cache(lambda axis: g.slice(self.positions, 0, 0, 1) * (np.arange(4) == axis))
-        for rows in self._writes:
+        for rows in itertools.chain(*self._writes.values()):
             cache, new = rows.parts
             g.output(cache.name, g.apply("DYNAMIC_UPDATE_SLICE", [cache, new, corner(rows.token_axis)], cache.shape))
 
