@@ -26,6 +26,7 @@ from everlite_export._passes.calibrate import calibrate
 from everlite_export._targets import cpu, cpu_speech, fused
 from everlite_export._targets.decoder import cache_layout
 from everlite_export._targets.direct import DirectLowering
+from everlite_export._targets.experts import portable_rows
 from everlite_export._targets.litertlm import container
 from everlite_export._targets.litertlm import graphs as static
 from everlite_export._targets.lowering import Weights
@@ -85,8 +86,10 @@ def write_litertlm(source: Source, options: Options, context: int | None, file: 
     described = describe(source, options.lora)
     network = described.network
     settings = described.settings
-    if recurrence_of(ordered(network.hidden)):
-        raise Error(f'{source.name} has recurrent layers, which we cannot write as .litertlm; use format="bundle"')
+    nodes = ordered(network.hidden)
+    for parts, present in {"recurrent layers": recurrence_of(nodes), "experts": portable_rows(nodes)}.items():
+        if present:
+            raise Error(f"{source.name} has {parts}, which the litertlm format cannot take from us; export a bundle")
     layout = cache_layout(ordered(network.hidden), "float32")
     length = container.checked_length(context, network.max_position, layout, settings)
     weights = run_text_passes(described, options, scratch)
@@ -183,6 +186,7 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
         learnt_positions=network.learnt_positions,
         recurrence=recurrence,
         layers=len(network.layer_outputs),
+        portable_rows=portable_rows(ordered(network.hidden)),
         tables=look_up_tables or None,
     )
     description.write(folder)

@@ -2,15 +2,13 @@
 //
 // A graph that has this operator leaves XNNPACK one thread, so from then on our helpers spin between jobs.
 
-#include "context.h"
 #include "system.h"
+#include "weights.h"
 
 enum { X, SETTINGS, WEIGHTS, SCALES, FIRST_OPTIONAL };  // then gains, a bias and a residual, each if there is one
 enum {
-  PANEL_BYTES = 24 << 10,  // of weights, which stay in the cache while all the rows pass
-  LEAST_PANEL = 16,        // outputs, so that no two threads write to one cache line
-  THREAD_BYTES = 32 << 10,
-  THREAD_CHANNELS = 4000,
+  THREAD_BYTES = 32 << 10,  // of weights times rows, for which it pays to call a thread
+  THREAD_CHANNELS = 4000,   // the same, of rows to prepare
 };
 
 typedef struct {
@@ -29,14 +27,11 @@ typedef struct {
   const InstructionSet *instructions;
   LinearSettings settings;
   Matrix x;
-  Matrix scales;
   Matrix gains;
   Matrix bias;
   Matrix residual;
   Matrix output;
-  const Tensor *weights;  // uint8 [outputs, bytes]
-  int64_t channels;
-  int64_t panel;   // outputs
+  Weights weights;
   int64_t stride;  // bytes of an encoded row, and half those of a worker's row
   char *encoded;
   char *workspaces;
@@ -48,7 +43,7 @@ static void prepare_row(const void *argument, int64_t row, int worker) {
   const LinearSettings *settings = &job->settings;
   const float *x = job->x.data + row * job->x.columns;
   RowTransform transform = {
-      .size = (int)job->channels,
+      .size = (int)job->weights.channels,
       .up = settings->up_column < 0 ? NULL : x + settings->up_column,
       .gate = {settings->gate[0], settings->gate[1]},
       .epsilon = settings->epsilon,
@@ -69,24 +64,18 @@ static void run_panel(const void *argument, int64_t index, int worker) {
   (void)worker;
   const Job *job = argument;
   int64_t width = job->output.columns;
-  int64_t first = index * job->panel;
+  int64_t first = index * panel_outputs(&job->weights);
   Panel panel = {
-      .bits = job->settings.bits,
-      .channels = (int)job->channels,
       .activations = job->encoded,
       .activations_stride = job->stride,
       .rows = (int)job->x.rows,
-      .weights = (const char *)job->weights->data + first * job->weights->columns,
-      .outputs = (int)least(job->panel, width - first),
+      .outputs = (int)least(panel_outputs(&job->weights), width - first),
       .out = job->output.data + first,
       .out_stride = width,
   };
-  job->instructions->multiply_panel(&panel);
-  const float *restrict scales = job->scales.data + first;
+  multiply_and_scale(job->instructions, &panel, job->steps, &job->weights, first);
   for (int64_t row = 0; row < panel.rows; row++) {
-    float *restrict out = panel.out + row * width;
-    float step = job->steps[row];
-    for (int at = 0; at < panel.outputs; at++) out[at] *= step * scales[at];
+    float *out = panel.out + row * width;
     if (job->bias.data) add(out, job->bias.data + first, panel.outputs);
     if (job->residual.data) add(out, job->residual.data + row * width + first, panel.outputs);
   }
@@ -99,23 +88,19 @@ static int read_inputs(Job *job, const Tensor *inputs, int count) {
   if (count != FIRST_OPTIONAL + !!settings->has_gains + !!settings->has_bias + !!settings->has_residual) return 0;
   const Tensor *optional = &inputs[FIRST_OPTIONAL];
   job->x = as_matrix(&inputs[X]);
-  job->weights = &inputs[WEIGHTS];
-  job->scales = as_matrix(&inputs[SCALES]);
   if (settings->has_gains) job->gains = as_matrix(optional++);
   if (settings->has_bias) job->bias = as_matrix(optional++);
   if (settings->has_residual) job->residual = as_matrix(optional++);
 
-  if (job->weights->element != UINT8 || (settings->bits != 4 && settings->bits != 8)) return 0;
-  int64_t channels = job->weights->columns * 8 / settings->bits;
-  int64_t width = job->weights->rows;
-  int64_t block = settings->block;
-  job->channels = channels;
-  if (channels < 1 || channels > MOST_CHANNELS || block < 1 || block & (block - 1) || channels % block) return 0;
+  if (!read_weights(&job->weights, &inputs[WEIGHTS], &inputs[SCALES], settings->bits)) return 0;
+  int64_t channels = job->weights.channels;
+  int64_t width = job->weights.outputs;
+  if (!is_block_of(settings->block, channels)) return 0;
   if (settings->column < 0 || greatest(settings->column, settings->up_column) + channels > job->x.columns) return 0;
   if (settings->has_gains && !has_shape(&job->gains, 1, channels)) return 0;
   if (settings->has_bias && !has_shape(&job->bias, 1, width)) return 0;
   if (settings->has_residual && !has_shape(&job->residual, job->x.rows, width)) return 0;
-  return has_shape(&job->scales, 1, width) && has_shape(&job->output, job->x.rows, width);
+  return has_shape(&job->output, job->x.rows, width);
 }
 
 static int64_t lay_out_job(Job *job, char *base, int threads) {
@@ -129,19 +114,16 @@ static int64_t lay_out_job(Job *job, char *base, int threads) {
 static Status run_operator(Context *context, const Tensor *inputs, int input_count, const Matrix *output) {
   Job job = {.instructions = context->instructions, .output = *output};
   if (!read_inputs(&job, inputs, input_count)) return BAD_SHAPE;
-  int64_t row_bytes = job.weights->columns;
-  job.panel = round_up(divide_up(PANEL_BYTES, row_bytes), LEAST_PANEL);
-  // An odd number of cache lines, so that the rows of a group fall into different sets.
-  job.stride = round_up(encoded_bytes(job.channels, job.settings.bits), ALIGNMENT) | ALIGNMENT;
+  job.stride = activations_stride(&job.weights);
   char *memory = reserve(&context->scratch, lay_out_job(&job, NULL, context->threads));
   if (!memory) return OUT_OF_MEMORY;
   lay_out_job(&job, memory, context->threads);
 
   int64_t rows = job.x.rows;
-  int64_t panels = divide_up(output->columns, job.panel);
+  int64_t panels = divide_up(output->columns, panel_outputs(&job.weights));
   pool_allow_spinning(context->pool);
-  pool_run(context->pool, prepare_row, &job, rows, 1 + rows * job.channels / THREAD_CHANNELS);
-  pool_run(context->pool, run_panel, &job, panels, 1 + rows * output->columns * row_bytes / THREAD_BYTES);
+  pool_run(context->pool, prepare_row, &job, rows, 1 + rows * job.weights.channels / THREAD_CHANNELS);
+  pool_run(context->pool, run_panel, &job, panels, 1 + rows * output->columns * job.weights.row_bytes / THREAD_BYTES);
   return SUCCESS;
 }
 

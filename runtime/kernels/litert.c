@@ -23,7 +23,7 @@ typedef struct {
   int (*destroy)(void *binding);
 } Kernel;
 
-static const Operator *const OPERATORS[MOST_OPERATORS] = {&ATTENTION, &LINEAR, &CONVOLUTION, &SCAN};
+static const Operator *const OPERATORS[MOST_OPERATORS] = {&ATTENTION, &LINEAR, &CONVOLUTION, &SCAN, &EXPERTS};
 
 static int init(void *binding, const void *options, size_t bytes) { return 0; }
 

@@ -20,6 +20,7 @@ from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._passes.quantize import to_nearest
 from everlite_export._targets.cpu import SIGNATURES, HostState
 from everlite_export._targets.cpu_speech import EncoderState
+from everlite_export._targets.experts import lower_portable
 from everlite_export._targets.recurrent import recurrence_of
 from everlite_export._tflite.graph import Graph
 from everlite_export._tflite.writer import write
@@ -93,6 +94,24 @@ def stateless(case, path):
     else:
         result = node.lower(*tensors.values())
     return invoke(graph, result, feeds, path), np.s_[:]
+
+
+def mixture(case, path):
+    graph = Graph("op")
+    tensors, feeds = declare_rows(graph, case.node, case.inputs, 2)
+    matrices = [to_nearest(matrix, "float32") for matrix in case.node.matrices]
+    return invoke(graph, lower_portable(case.node, *tensors.values(), matrices), feeds, path), np.s_[:]
+
+
+def experts_case(activation, routing, block):
+    def stack(outputs, inputs):
+        values = normal(5, outputs, inputs) / inputs**0.5
+        return Matrix("experts", (5 * outputs, inputs), lambda: iter(values))
+
+    logits = rows(5)
+    logits[0, 0] = 0  # ties
+    matrices = stack(12, WIDTH), stack(12, WIDTH), stack(WIDTH, 12)
+    return case(mixture, ops.Experts, [rows(), logits], *matrices, activation, routing, block)
 
 
 def look_up(case, path):
@@ -207,6 +226,9 @@ def stateless_cases():
     yield "embed", case(look_up, ops.Embed, [ids], matrix(11, WIDTH))
     yield "linear", case(stateless, ops.Linear, [rows(12)], matrix(WIDTH, 12))
     yield "linear-bias", case(stateless, ops.Linear, [rows(12)], matrix(WIDTH, 12), normal(WIDTH))
+    yield "experts", experts_case("silu", ops.Routing(2), 1)
+    yield "experts-unnormalised", experts_case("gelu_tanh", ops.Routing(1, normalise=False), 4)
+    yield "experts-sigmoid", experts_case("silu", ops.Routing(3, "sigmoid", bias=normal(5) / 4), 2)
     yield "mix", case(stateless, ops.Mix, [rows()], normal(8, 8))
     yield "scale", case(stateless, ops.Scale, [rows()], normal(WIDTH))
     yield "shift", case(stateless, ops.Shift, [rows()], normal(WIDTH))

@@ -47,7 +47,7 @@ def test_a_tensor_that_is_too_small_or_missing_or_of_another_type_is_refused(ind
         assert np.isnan(output).all()
 
 
-@pytest.mark.parametrize(("word", "value"), [(0, 32), (1, -1), (1, 2000), (2, 2000), (3, 0), (3, 3), (3, 2048), (4, 0)])
+@pytest.mark.parametrize(("word", "value"), [(0, 16), (1, -1), (1, 2000), (2, 2000), (3, 0), (3, 3), (3, 2048), (4, 0)])
 def test_settings_out_of_range_are_refused(word, value):
     case = Case(SHAPES["many panels"], 8)
     inputs = case.inputs()

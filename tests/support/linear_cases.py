@@ -38,6 +38,19 @@ SHAPES = {
 }
 
 
+def packed(integers, bits):
+    """As uint8."""
+    if bits == 32:
+        return integers.astype(np.float32).view(np.uint8)
+    values = integers.view(np.uint8)
+    return values if bits == 8 else values[:, ::2] & 15 | values[:, 1::2] << 4
+
+
+def hadamard(x, block):
+    signs = [[(-1) ** (row & column).bit_count() for column in range(block)] for row in range(block)]
+    return (x.reshape(-1, block) @ signs).reshape(x.shape)
+
+
 class Case:
     def __init__(self, shape, bits):
         self.shape = shape
@@ -57,11 +70,8 @@ class Case:
         shape = self.shape
         up_column = COLUMN + shape.channels if shape.gate else -1
         integers = self.bits, COLUMN, up_column, shape.block, *[shape.extras] * 3
-        packed = struct.pack("<7i3f", *integers, *GATES[shape.gate][0], shape.epsilon)
-        weights = self.integers.view(np.uint8)
-        if self.bits == 4:
-            weights = weights[:, ::2] & 15 | weights[:, 1::2] << 4
-        return [self.x, settings(packed), weights, self.scales, *self.extras]
+        words = struct.pack("<7i3f", *integers, *GATES[shape.gate][0], shape.epsilon)
+        return [self.x, settings(words), packed(self.integers, self.bits), self.scales, *self.extras]
 
     def run(self, library, instruction_set, threads, inputs=None):
         table = kernels.StepTable([], instruction_set)
@@ -76,9 +86,7 @@ class Case:
             x = GATES[shape.gate][1](x[:, : shape.channels]) * x[:, shape.channels :]
         if shape.epsilon >= 0:
             x /= np.sqrt((x * x).mean(axis=1, keepdims=True) + shape.epsilon)
-        signs = [[(-1) ** (row & column).bit_count() for column in range(shape.block)] for row in range(shape.block)]
-        x = ((x * gains).reshape(-1, shape.block) @ signs).reshape(x.shape)
-        return x @ self.integers.T * self.scales + bias + residual
+        return hadamard(x * gains, shape.block) @ self.integers.T * self.scales + bias + residual
 
     def check(self, library, instruction_set):
         status, output = self.run(library, instruction_set, threads=3)

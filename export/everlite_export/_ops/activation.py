@@ -13,6 +13,10 @@ from everlite_export._tflite.graph import Tensor
 ActivationKind = Literal["silu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus"]
 
 
+# For our kernels: each of these is x * sigmoid(x * (a + b * x^2)), with its own a and b.
+GATES = {"silu": (1.0, 0.0), "gelu_tanh": ((8 / np.pi) ** 0.5, (8 / np.pi) ** 0.5 * 0.044715)}
+
+
 class _Function(NamedTuple):
     lower: Callable[[Tensor], Tensor]
     evaluate: Callable[[Array], Array]

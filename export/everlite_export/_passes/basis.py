@@ -13,8 +13,10 @@ import numpy as np
 
 from everlite.common.arrays import Array
 from everlite_export._checkpoint.matrix import Change, Matrix
-from everlite_export._ops import Activation, Attend, AttendContext, Embed, Linear, Mix, Multiply, Node, scaled
+from everlite_export._ops import Activation, Attend, AttendContext, Embed, Experts, Linear, Mix, Multiply, Node, scaled
+from everlite_export._ops.experts import sylvester
 from everlite_export._ops.network import Network
+from everlite_export._passes.quantize import routers
 
 _FOLDED_BLOCK = 128  # channels, for transforms that are folded into weights, or run once in a step
 _SMALLEST_BLOCK = 32  # channels, for a transform that runs before each product
@@ -24,12 +26,9 @@ _WIDEST_FACTOR = 32
 def hadamard(width: int, most: int) -> Array:
     """An orthogonal matrix whose entries are all equally large: the biggest up to `most` whose size divides `width`."""
     size = math.gcd(width, most)
-    matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < size:
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
     # Fixed, irregular signs: without them, an offset shared by all channels would pile up in the first.
     signs = np.where(np.arange(size) ** 3 % 251 % 2, -1, 1)
-    return (signs[:, None] * matrix / math.sqrt(size)).astype(np.float32)
+    return (signs[:, None] * sylvester(size) / math.sqrt(size)).astype(np.float32)
 
 
 def blockwise(matrix: Array) -> Change:
@@ -107,6 +106,14 @@ class _Pass:
             reader.matrix = reader.matrix.scaled_columns(1 / factors)
         _mix_inputs(source, readers, self.block)
 
+    def experts(self, node: Experts) -> None:
+        """Their kernel rounds activations to 16 bits, so only the weights need evening out."""
+        mix = hadamard(node.width, _FOLDED_BLOCK)
+        node.inputs[0] = Mix(node.inputs[:1], node.width, mix)
+        node.change_inputs(blockwise(mix))
+        node.block = math.gcd(node.size, _FOLDED_BLOCK)
+        node.down = node.down.on_inputs(blockwise(sylvester(node.block) / node.block))
+
     def gated_unit(self, node: Node) -> tuple[Linear, Linear] | None:
         """The two projections of `activation(gate) * up`, if `up` may be scaled."""
         match node:
@@ -141,8 +148,9 @@ def _products_by_input(network: Network, without: Collection[Matrix] = ()) -> di
 
 def change_basis(network: Network) -> None:
     """Expects the norms' gains to be folded into the weights."""
+    nodes = network.nodes()
     shared = network.shared()
-    groups = _products_by_input(network, without=shared)
+    groups = _products_by_input(network, without={*shared, *(router.matrix for router in routers(nodes))})
     change = _Pass(network)
     for matrix, sharers in shared.items():
         change.shared(matrix, sharers)
@@ -153,6 +161,9 @@ def change_basis(network: Network) -> None:
             change.values(source, readers, values)
         else:
             change.inputs(readers[0].inputs[0], readers)  # not `source`, if that was a shared table's look-up
+    for node in nodes:
+        if isinstance(node, Experts):
+            change.experts(node)
 
 
 def spread_outliers(network: Network, matrices: Collection[Matrix]) -> None:

@@ -10,47 +10,85 @@ import numpy as np
 from everlite import Error
 from everlite.common.arrays import Array
 from everlite_export._checkpoint.matrix import Matrix
-from everlite_export._ops import Embed, Input, Linear, Node, ordered
+from everlite_export._ops import Embed, Experts, Input, Linear, Node, ordered
 from everlite_export._ops.network import POSITIONS, TOKENS, TextNetwork
-from everlite_export._passes.quantize import packed
+from everlite_export._passes.quantize import packed, routers
 from everlite_export._passes.rounding import Rounder
 from everlite_export._progress import progress
 from everlite_export._tflite.graph import DType, Stored
 
-
-def _load(paths: list[Path]) -> Iterator[tuple[Array, Array]]:
-    for path in paths:
-        with np.load(path) as band:
-            yield band["values"], band["scales"]
+_ROWS_PER_CHANNEL = 4  # the fewest for which an expert's inputs are more than chance
 
 
-def _round(matrix: Matrix, dtype: DType, rounder: Rounder, prefix: Path, keep: bool) -> tuple[Stored, list[Array]]:
-    """The result waits on disk until the graph is written. With `keep`, also returns the exact and rounded weights."""
-    paths: list[Path] = []
+class _Rounded:
+    """A matrix whose rounded bands wait on disk until the graph is written."""
+
+    def __init__(self, matrix: Matrix, dtype: DType, prefix: Path) -> None:
+        self.stored = Stored(matrix.name, matrix.shape, dtype, self._load)
+        self._prefix = prefix
+        self._paths: list[Path] = []
+
+    def add(self, band: Array, rounder: Rounder) -> Array:
+        """Rounds the next band, and returns what it then stands for."""
+        integers, scales = rounder.round(band, self.stored.dtype)
+        self._paths.append(self._prefix.with_name(f"{self._prefix.name}-{len(self._paths)}.npz"))
+        np.savez(self._paths[-1], values=packed(integers, self.stored.dtype), scales=scales)
+        return np.asarray(integers * scales[:, None])
+
+    def _load(self) -> Iterator[tuple[Array, Array]]:
+        for path in self._paths:
+            with np.load(path) as band:
+                yield band["values"], band["scales"]
+
+
+def _round_linear(node: Linear, rounded: _Rounded, rounder: Rounder, x: list[Array], keep: bool) -> list[Array]:
+    """With `keep`, returns the node's values in the float model and in the quantised one."""
     exact = []
     rough = []
-    for band in matrix.bands():
-        integers, scales = rounder.round(band, dtype)
-        paths.append(prefix.with_name(f"{prefix.name}-{len(paths)}.npz"))
-        np.savez(paths[-1], values=packed(integers, dtype), scales=scales)
+    for band in node.matrix.bands():
+        result = rounded.add(band, rounder)
         if keep:
             exact.append(band)
-            rough.append(integers * scales[:, None])
-    stored = Stored(matrix.name, matrix.shape, dtype, functools.partial(_load, paths))
+            rough.append(result)
     if not keep:
-        return stored, []
-    return stored, [np.concatenate(exact), np.concatenate(rough)]
+        return []
+    return [node.evaluate(side, np.concatenate(bands)) for side, bands in zip(x, (exact, rough), strict=True)]
+
+
+def _round_experts(
+    node: Experts, rounded: list[_Rounded], rounder: Rounder, x: list[Array], logits: list[Array]
+) -> list[Array]:
+    """Each `down` minds the rows that choose it, and the nearest misses if those are too few to show its inputs."""
+    rows = [side.reshape(-1, node.width) for side in x]
+    merits = logits[0].reshape(-1, node.count)
+    weights = [node.routing.weights(side.reshape(-1, node.count)) for side in logits]
+    results = [np.zeros_like(side) for side in rows]
+    for expert, (gate, up, down) in enumerate(node.each_expert()):
+        sides = [(gate, up), (rounded[0].add(gate, rounder), rounded[1].add(up, rounder))]
+        wanted = (weights[0][:, expert] > 0) | (weights[1][:, expert] > 0)
+        wanted[np.argsort(-merits[:, expert])[: _ROWS_PER_CHANNEL * node.size]] = True
+        units = [node.hidden(side[wanted], *matrices) for side, matrices in zip(rows, sides, strict=True)]
+        downs = down, rounded[2].add(down, Rounder(*units))
+        for result, weight, hidden, matrix in zip(results, weights, units, downs, strict=True):
+            result[wanted] += weight[wanted, expert, None] * (hidden @ matrix.T)
+    return [result.reshape(x[0].shape) for result in results]
 
 
 def calibrate(network: TextNetwork, types: Mapping[Matrix, DType], ids: Array, scratch: Path) -> dict[Matrix, Stored]:
     """ids: [pieces, length]. Returns the matrices of the model's own products, whose files are in `scratch`."""
     order = ordered(network.logits)
-    products = [node for node in order if isinstance(node, Linear)]
+    unrounded = routers(order)
+    products = [node for node in order if isinstance(node, Linear | Experts) and node not in unrounded]
     order = order[: order.index(products[-1]) + 1]
     uses_left = Counter(source for node in order for source in node.inputs)
     values: dict[Node, list[Array]] = {}  # each in the float model, and in the quantised one
     storage: dict[Matrix, Stored] = {}
     given = {TOKENS: ids, POSITIONS: np.broadcast_to(np.arange(ids.shape[1]), ids.shape)}
+
+    def new_rounded(matrix: Matrix) -> _Rounded:
+        rounded = _Rounded(matrix, types[matrix], scratch / str(len(storage)))
+        storage[matrix] = rounded.stored
+        return rounded
 
     @functools.lru_cache(2)  # products of one input are near each other in the order
     def rounder(source: Node) -> Rounder:
@@ -70,12 +108,13 @@ def calibrate(network: TextNetwork, types: Mapping[Matrix, DType], ids: Array, s
                 values[node] = [given[node.name]] * 2
             elif isinstance(node, Embed):
                 values[node] = [node.evaluate(inputs[0][0])] * 2
-            elif isinstance(node, Linear):
-                matrix = node.matrix
-                prefix = scratch / str(len(storage))
+            elif isinstance(node, Experts):
+                matrices = [new_rounded(matrix) for matrix in node.matrices]
+                values[node] = _round_experts(node, matrices, rounder(node.inputs[0]), *inputs)
+                bar.update()
+            elif isinstance(node, Linear) and node in products:
                 needed = uses_left[node] > 0
-                storage[matrix], weights = _round(matrix, types[matrix], rounder(node.inputs[0]), prefix, needed)
-                values[node] = [node.evaluate(x, w) for w, x in zip(weights, inputs[0], strict=False)]
+                values[node] = _round_linear(node, new_rounded(node.matrix), rounder(node.inputs[0]), inputs[0], needed)
                 bar.update()
             else:
                 values[node] = [node.evaluate(*side) for side in zip(*inputs, strict=True)]

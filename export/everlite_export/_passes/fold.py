@@ -1,8 +1,12 @@
 """Moves constant factors into the weights next to them, so that they cost nothing at run time."""
 
+from collections.abc import Collection
+
 import numpy as np
 
-from everlite_export._ops import Linear, Node, PositionScale, Rope, Scale
+from everlite.common.arrays import Array
+from everlite_export._checkpoint.matrix import Matrix
+from everlite_export._ops import Experts, Linear, Node, PositionScale, Rope, Scale
 from everlite_export._ops.network import Network
 
 
@@ -10,7 +14,7 @@ def _absorb(network: Network, node: Node, scale: Scale) -> bool:
     """Makes `node` give its output times the factors, if that takes no new operation."""
     if len(network.users[node]) != 1:
         return False
-    if isinstance(node, Linear):
+    if isinstance(node, Linear | Experts):
         node.scale_outputs(scale.factors)
         return True
     if isinstance(node, Scale):
@@ -20,6 +24,19 @@ def _absorb(network: Network, node: Node, scale: Scale) -> bool:
     return bool(commutes) and _absorb(network, node.inputs[0], scale)
 
 
+def _can_take_in(user: Node, scale: Scale, shared: Collection[Matrix]) -> bool:
+    if isinstance(user, Experts):
+        return user.inputs[1] is not scale
+    return isinstance(user, Linear) and user.matrix not in shared
+
+
+def _take_in(reader: Node, factors: Array) -> None:
+    if isinstance(reader, Experts):
+        reader.change_inputs(lambda band: band * factors)
+    elif isinstance(reader, Linear):
+        reader.matrix = reader.matrix.scaled_columns(factors)
+
+
 def fold_scales(network: Network) -> None:
     shared = network.shared()  # a head that shares its matrix must keep its weights as they are
     for node in network.nodes():
@@ -27,11 +44,11 @@ def fold_scales(network: Network) -> None:
             continue
         source = node.inputs[0]
         users = network.users[node]
-        readers = [user for user in users if isinstance(user, Linear) and user.matrix not in shared]
+        readers = [user for user in users if _can_take_in(user, node, shared)]
         follows_shared_head = isinstance(source, Linear) and source.matrix in shared
         if users and readers == users:
             for reader in readers:
-                reader.matrix = reader.matrix.scaled_columns(node.factors)
+                _take_in(reader, node.factors)
             network.replace(node, source)
         elif not follows_shared_head and _absorb(network, source, node):
             network.replace(node, source)

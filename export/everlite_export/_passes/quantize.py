@@ -1,13 +1,13 @@
 """Chooses each matrix's type, and rounds weights to the nearest integer, with one scale for each output channel."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from everlite.common.arrays import Array
 from everlite_export._checkpoint.matrix import Matrix
-from everlite_export._ops import Embed, Linear, Node, Stateful, ordered
+from everlite_export._ops import Embed, Experts, Linear, Node, Stateful, ordered
 from everlite_export._ops.network import Network
 from everlite_export._tflite.graph import DType, Stored
 
@@ -15,16 +15,35 @@ LIMITS = {"int8": (-127, 127), "int4": (-8, 7)}
 _CLIPS = np.linspace(1, 0.5, 11, dtype=np.float32)  # shares of a row's largest weight that int4 tries as its range
 
 
+def routers(nodes: Collection[Node]) -> list[Linear]:
+    logits = [node.inputs[1] for node in nodes if isinstance(node, Experts)]
+    return [node for node in logits if isinstance(node, Linear)]
+
+
+def _matrices(node: Node) -> Sequence[Matrix]:
+    if isinstance(node, Embed | Linear):
+        return [node.matrix]
+    if isinstance(node, Experts):
+        return node.matrices
+    return []
+
+
 def _types(network: Network, weights: DType, robust: Collection[Node]) -> dict[Matrix, DType]:
-    """In an int4 model, only the products among `robust` are int4, and the other matrices stay int8."""
+    """In an int4 model, only the products among `robust` are int4, and the other matrices stay int8.
+
+    A router stays float32: it is small, and its least error may choose another expert.
+    """
     types: dict[Matrix, DType] = {}
-    for node in network.nodes():
-        if isinstance(node, Embed | Linear):
-            packs_in_pairs = node.matrix.shape[1] % 2 == 0
-            fits_int4 = isinstance(node, Linear) and node in robust and packs_in_pairs
-            types[node.matrix] = weights
+    nodes = network.nodes()
+    for node in nodes:
+        for matrix in _matrices(node):
+            packs_in_pairs = matrix.shape[1] % 2 == 0
+            fits_int4 = not isinstance(node, Embed) and node in robust and packs_in_pairs
+            types[matrix] = weights
             if weights == "int4" and not fits_int4:
-                types[node.matrix] = "int8"
+                types[matrix] = "int8"
+    for router in routers(nodes):
+        types[router.matrix] = "float32"
     return types
 
 

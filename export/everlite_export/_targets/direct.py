@@ -3,7 +3,6 @@
 The kernel also does the operations on both sides of a product, so a layer of Llama leaves XNNPACK nothing.
 """
 
-import math
 import struct
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ import numpy as np
 from everlite.common.arrays import Array
 from everlite.format.manifest import DIRECT, LINEAR
 from everlite_export import _ops as ops
+from everlite_export._ops.activation import GATES
 from everlite_export._ops.experts import sylvester
 from everlite_export._ops.network import Network
 from everlite_export._targets.lowering import Lowering, State, Weights
@@ -19,9 +19,6 @@ from everlite_export._tflite.graph import Stored, Tensor
 
 NO_NORM = -1.0
 MOST_CHANNELS = 1 << 16
-BITS = {"float32": 32, "int8": 8, "int4": 4}
-# Each activation is x * sigmoid(x * (a + b * x^2)).
-GATES = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)}
 
 
 @dataclass
@@ -96,7 +93,7 @@ class DirectLowering(Lowering):
         g = self.graph
         constants = [None if row is None else g.constant(row.astype(np.float32)[None]) for row in (rows.gains, bias)]
         optional = [*constants, residual]
-        integers = BITS[weight.dtype], rows.column, rows.up_column, rows.block, *map(bool, optional)
+        integers = weight.bits, rows.column, rows.up_column, rows.block, *map(bool, optional)
         settings = struct.pack("<7i3f", *integers, *rows.gate, rows.epsilon)
         inputs = [rows.source, g.settings(settings), g.bytes_of(weight), g.scales_of(weight), *filter(None, optional)]
         return g.apply(LINEAR, inputs, (rows.source.shape[0], weight.shape[0]))

@@ -73,8 +73,7 @@ class FusedState(cpu.HostState):
         }
 
     def cache_positions(self) -> Tensor:
-        ids = self.ids(POSITIONS)
-        return self.graph.apply("CAST", [ids], ids.shape, dtype="float32").reshape(-1, 1)
+        return self.graph.cast(self.ids(POSITIONS), "float32").reshape(-1, 1)
 
     def lower_attend(self, layer_index: int, node: ops.Attend, values: Mapping[ops.Node, Tensor]) -> Tensor:
         g = self.graph

@@ -8,6 +8,7 @@ from everlite.common.arrays import Array
 from everlite_export import _ops as ops
 from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._ops.network import Network
+from everlite_export._targets import experts
 from everlite_export._tflite.graph import Graph, Stored, Tensor, stack
 
 
@@ -64,6 +65,9 @@ class Lowering:
                 return node.lower(inputs[0], self._weights.of(node.matrix))
             case ops.Linear():
                 return self._lower_with_siblings(node)
+            case ops.Experts():
+                lower = experts.lower_fused if self._fused else experts.lower_portable
+                return lower(node, inputs[0], inputs[1], [self._weights.of(matrix) for matrix in node.matrices])
         assert isinstance(node, ops.Stateless)
         return node.lower(*inputs)
 

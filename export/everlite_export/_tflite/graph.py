@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 INT8_STEP = 1 / 127  # an int8 tensor that is not a weight stands for values from -1 to 1
 FREE_AXIS = 2  # the size of a resizable axis at load; above 1, so that XNNPACK cannot take it for one that broadcasts
 _VALID = 1  # in the schema's Padding
+_INT32 = 2  # in its TensorType
 _MOST_PARTS = 5  # XNNPACK takes no wider concatenation
 
 
@@ -35,9 +36,12 @@ class Stored:
     bands: Callable[[], Iterable[tuple[Array, Array | None]]]
 
     @property
+    def bits(self) -> int:
+        return 4 if self.dtype == "int4" else 8 * np.dtype(self.dtype).itemsize
+
+    @property
     def nbytes(self) -> int:
-        bits = 4 if self.dtype == "int4" else 8 * np.dtype(self.dtype).itemsize
-        return math.prod(self.shape) * bits // 8
+        return math.prod(self.shape) * self.bits // 8
 
 
 @dataclass(frozen=True)
@@ -186,6 +190,14 @@ class Graph:
         assert x.dtype == y.dtype, f"{code} of {x.dtype} and {y.dtype}"
         return self.apply(code, [x, y], np.broadcast_shapes(x.shape, y.shape))
 
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        return self.apply("CAST", [x], x.shape, dtype=dtype)
+
+    def argmax(self, x: Tensor) -> Tensor:
+        """Over the last axis, which goes. Of equal values it takes the first."""
+        options = "ArgMaxOptions", {"outputType": _INT32}
+        return self.apply("ARG_MAX", [x, self.integers([len(x.shape) - 1])], x.shape[:-1], options, "int32")
+
     def to_int8(self, x: Tensor) -> Tensor:
         return self.apply("QUANTIZE", [x], x.shape, dtype="int8")
 
@@ -268,7 +280,7 @@ class Graph:
         return self.apply(code, inputs, (x.shape[0], *sides, len(kernel)), (table, options))
 
     def lookup(self, ids: Tensor, table: Stored) -> Tensor:
-        """Rows of the table, as float32. The one operator here that runs outside XNNPACK."""
+        """Rows of the table, as float32. It runs outside XNNPACK."""
         return self.apply(
             "EMBEDDING_LOOKUP", [ids, self.constant(table)], (*ids.shape, table.shape[1]), None, "float32"
         )

@@ -8,9 +8,9 @@ from everlite import Error
 from everlite.common.arrays import Array
 from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._ops import ActivationKind, Experts, Node, Routing
+from everlite_export._ops.activation import GATES
 from everlite_export._vocabulary.builder import Builder
 
-_ACTIVATIONS = ("silu", "gelu_tanh")
 _MOST_VALUES = 2**31 - 1  # in one tensor of LiteRT
 _MOST_CHANNELS = 1 << 16  # whose integer products add up within 32 bits
 
@@ -86,8 +86,8 @@ def experts(
     count = logits.width
     if not 1 <= routing.top_k <= count:
         raise Error(f"a token cannot choose {routing.top_k} of {count} experts; check config.json")
-    if activation not in _ACTIVATIONS:
-        raise Error(f"the activation of experts cannot be {activation!r:.40}; supported: {', '.join(_ACTIVATIONS)}")
+    if activation not in GATES:
+        raise Error(f"the activation of experts cannot be {activation!r:.40}; supported: {', '.join(GATES)}")
     if count * size * x.width > _MOST_VALUES or max(size, x.width) > _MOST_CHANNELS:
         raise Error(f"{count} experts of {size} by {x.width} are too large for one tensor of LiteRT")
     gate, up, down = _matrices(m, name, count, size, x.width)

@@ -1,6 +1,7 @@
 """The one interface between tasks and whatever runs a text model's graphs."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections import abc
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Capabilities:
     hidden_states: bool  # whether an outcome has them
     logits_of_all_rows: bool  # if not, a row that needs logits must be alone in its step
     most_padding: float = math.inf  # slots; a batch that pads more than this costs more than a second step
+    most_rows: int = sys.maxsize  # of one sequence in a step
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Backend(ABC):
 
     def most_rows(self, sequence: Sequence, wanted: int, limit: int) -> int:
         """How many of `wanted` rows its next step should take. `limit` is the scheduler's, for fairness."""
-        return min(wanted, limit)
+        return min(wanted, limit, self.capabilities.most_rows)
 
     @abstractmethod
     def run(self, steps: list[Step]) -> list[Outcome]:

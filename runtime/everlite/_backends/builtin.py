@@ -1,6 +1,7 @@
 """Runs the signatures of built-in operators, which take masks and the KV caches as tensors."""
 
 import functools
+import sys
 import weakref
 from dataclasses import dataclass
 
@@ -11,7 +12,6 @@ from everlite._backends.hybrid_state import HybridState
 from everlite._backends.recurrent_inputs import RecurrentInputs
 from everlite._native.litert import Call, CompiledModel, Tensors
 from everlite._state.kv import BatchKVCache
-from everlite._state.sequence import Sequence
 from everlite.common.arrays import Array
 from everlite.format.layout import DRAFTER, MASK_VALUE
 from everlite.format.manifest import Manifest
@@ -19,6 +19,7 @@ from everlite.format.recurrence import MOST_PORTABLE_ROWS
 from everlite.format.states import KVSpec
 
 _ATTENTION_COST = 4  # a byte of cache takes about as long to read as this many bytes of weights
+_ROWS_OF_A_BATCH = 64  # as many as it is likely to have
 
 
 @dataclass(frozen=True)
@@ -43,28 +44,33 @@ class _Bindings:
             self.tensors.append(tensors)
 
 
+def _capabilities(manifest: Manifest, batch_rows: tuple[int, ...]) -> Capabilities:
+    most_rows = manifest.portable_rows or sys.maxsize
+    most_padding = manifest.resident_bytes // (_ATTENTION_COST * sum(spec.slot_bytes for spec in manifest.states))
+    if most_rows < _ROWS_OF_A_BATCH:
+        most_padding = -1  # every sequence gets a step of its own
+    if manifest.recurrence and manifest.recurrence.scans:
+        most_rows = min(most_rows, MOST_PORTABLE_ROWS)
+    return Capabilities(
+        batch_rows=batch_rows,
+        tree_masks=True,
+        hidden_states=True,
+        logits_of_all_rows=True,
+        most_padding=most_padding,
+        most_rows=most_rows,
+    )
+
+
 class BuiltinBackend(HostBackend):
     """Sequences that share a step lie side by side on a batch axis, and all pad to the longest."""
 
     def __init__(self, model: CompiledModel, manifest: Manifest, context: int, first_position: int = 0) -> None:
         super().__init__(model, manifest, context, first_position)
         self._batched = {signature.rows: name for name, signature in manifest.signatures.items() if signature.rows}
-        self.capabilities = Capabilities(
-            batch_rows=tuple(sorted(self._batched)),
-            tree_masks=True,
-            hidden_states=True,
-            logits_of_all_rows=True,
-            most_padding=manifest.resident_bytes // (_ATTENTION_COST * sum(s.slot_bytes for s in self._specs)),
-        )
+        self.capabilities = _capabilities(manifest, tuple(sorted(self._batched)))
         self._buffers = functools.lru_cache(KEPT_SHAPES)(functools.partial(RowBuffers, manifest))
         self._recurrent_inputs = functools.lru_cache(KEPT_SHAPES)(RecurrentInputs)
         self._bindings: weakref.WeakKeyDictionary[BatchKVCache, _Bindings] = weakref.WeakKeyDictionary()
-
-    def most_rows(self, sequence: Sequence, wanted: int, limit: int) -> int:
-        recurrence = self._manifest.recurrence
-        if recurrence and recurrence.scans:
-            limit = min(limit, MOST_PORTABLE_ROWS)
-        return min(wanted, limit)
 
     def _call(self, steps: list[Step], count: int, drafting: bool) -> tuple[RowBuffers, list[int]]:
         signature = "draft" if drafting else self._batched.get(count, "prefill")

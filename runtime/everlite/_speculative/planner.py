@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from everlite._backends.backend import Outcome, Step
+from everlite._backends.backend import Capabilities, Outcome, Step
 from everlite._speculative import costs
 from everlite._speculative.guesses import Guesses, Record, Source
 
@@ -92,8 +92,9 @@ def _best(trees: list[Guesses], sizes: Sequence[int], cost: Cost) -> tuple[float
 class Planner:
     """Only the holder of the scheduler's lock may use it."""
 
-    def __init__(self, batch_rows: Sequence[int]) -> None:
-        self._batch_rows = batch_rows
+    def __init__(self, capabilities: Capabilities) -> None:
+        self._batch_rows = capabilities.batch_rows
+        self._lone_rows = [rows for rows in ROWS if rows <= capabilities.most_rows]
         self._costs = costs.Costs()
 
     def timed(self, steps: list[Step], run: Callable[[list[Step]], list[Outcome]]) -> list[Outcome]:
@@ -107,7 +108,7 @@ class Planner:
         """The same steps, or all of them padded to one number of rows."""
         depths = [state.depth(step) if state else 0 for step, state in zip(steps, states, strict=True)]
         active = {index: state for index, state in enumerate(states) if state and depths[index]}
-        sizes = ROWS if len(steps) == 1 else self._batch_rows
+        sizes = self._lone_rows if len(steps) == 1 else self._batch_rows
         if not active or len(sizes) < 2:
             return steps
         always = [index for index, state in active.items() if state.choice.always]

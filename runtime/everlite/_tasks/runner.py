@@ -16,7 +16,7 @@ class TextRunner:
         self._backend = backend
         self._memory = memory
         self._policy = Policy(backend.capabilities.most_padding)
-        self._planner = Planner(backend.capabilities.batch_rows)
+        self._planner = Planner(backend.capabilities)
 
     def admit(self, tasks: Sequence[TextTask]) -> list[TextTask]:
         count = self._memory.admit((task.sequence, task.final_length) for task in tasks)

@@ -163,16 +163,19 @@ class Manifest(Contents):
     fused: Fused | None = None
     learnt_positions: bool = False  # format 2: a step also takes `positions`, and no token can be evicted
     recurrence: Recurrence | None = None  # format 2
+    portable_rows: int | None = None  # format 2: the most that a step of built-in operators should have, for its memory
     layers: int | None = None  # of the model; None if each has a layer of the cache
     tables: list[Span] | None = None  # parts of the graph's file from which a step reads only a few rows
 
     def __post_init__(self) -> None:
         super().__post_init__()
         captures = len(self.captures or [])
-        if self.learnt_positions or self.recurrence or not self.cache.is_uniform or captures > len(self.cache.layers):
+        new_layouts = not self.cache.is_uniform or captures > len(self.cache.layers)
+        if self.learnt_positions or self.recurrence or self.portable_rows or new_layouts:
             object.__setattr__(self, "format_version", 2)
         require(0 < self.width <= 1 << 16, "width is out of range")
         require(0 < self.vocabulary <= 1 << 22, "vocabulary is out of range")
+        require(self.portable_rows is None or self.portable_rows > 0, "portable_rows must be positive")
         require(self.max_context > 0, "max_context must be positive")
         require(all(0 <= token < self.vocabulary for token in self.stop_tokens), "a stop token is out of range")
         suppressed = [*(self.suppress_tokens or []), *(self.begin_suppress_tokens or [])]

@@ -29,7 +29,7 @@ class StaticState(DecoderState):
         self.length = length
         self.positions = graph.input("input_pos", (rows,), "int32")
         self.given_mask = graph.input("mask", (1, 1, rows, length))
-        self._float_positions = graph.apply("CAST", [self.positions], (rows,), dtype="float32")
+        self._float_positions = graph.cast(self.positions, "float32")
         self._writes: dict[int, list[Rows]] = {}  # by layer: each cache and its new rows
 
     def new_ids(self, name: str) -> Tensor:
