@@ -1,7 +1,6 @@
 """Sets up LiteRT-LM and llama.cpp, runs them and everlite interleaved, and prints the table in docs/performance.md."""
 
 import functools
-import json
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ from common import (
     source,
     work_folder,
 )
+from everlite.format import manifest
 from peers import Peers
 
 LITERT_LM = flags.DEFINE_bool("litert_lm", True, "Also compare with LiteRT-LM and its exporter, which takes minutes.")
@@ -61,10 +61,11 @@ def ours(model: everlite.Model, case: Case) -> Callable[[], float]:
 
 
 def bytes_of_a_step(model: everlite.Model, length: int) -> int:
-    """The weights, which are all read when the head is tied, and an int8 cache of that many tokens."""
-    cache = json.loads((model.path / "manifest.json").read_text())["cache"]
-    token = 2 * len(cache["layers"]) * cache["heads"] * (cache["head_size"] + 4)
-    return int((model.path / "model.tflite").stat().st_size + length * token)
+    """The weights, which are all read when the head is tied, and the KV cache of that many tokens."""
+    described = manifest.read(model.path)
+    assert isinstance(described, manifest.Manifest)
+    cache = sum(spec.slot_bytes * min(length, spec.window or length) for spec in described.states)
+    return described.resident_bytes + cache
 
 
 def compare_speed(peers: Peers, weights: str) -> None:
@@ -88,7 +89,7 @@ def compare_speed(peers: Peers, weights: str) -> None:
             us = rates.pop("everlite")
             cells = {name: f"{rate:.1f} ({us / rate:.2f}x)" for name, rate in rates.items()}
             rows.append([case.label, f"{us:.1f}", *(cells.get(name, "") for name in heading[1:])])
-        print_table([f"{weights} ({model.kernels}) and {kind}", *heading], rows)
+        print_table([f"{weights} ({model.kernels}, products: {model.products}) and {kind}", *heading], rows)
 
 
 def compare_exports(peers: Peers) -> None:

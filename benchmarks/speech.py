@@ -17,6 +17,7 @@ from everlite._speech.backend import HostSpeechBackend
 from everlite.format.bundle import open_bundle
 
 MINUTES = flags.DEFINE_integer("minutes", 60, "Length of the stream whose step time and memory are watched.")
+ENCODER_ONLY = flags.DEFINE_bool("encoder_only", False, "Measure only the encoder's step, against ONNX Runtime.")
 
 RATE = 16_000  # Hz
 FRAME = 1280  # samples
@@ -80,6 +81,11 @@ def encoder_steps(folder: Path, checkpoint: Path, sound: Any) -> dict[str, float
     return interleaved({"ours": functools.partial(typical, buffers.call), "onnx": functools.partial(typical, theirs)})
 
 
+def encoder_row(folder: Path, checkpoint: Path, sound: Any) -> list[str]:
+    ours, theirs = encoder_steps(folder, checkpoint, sound).values()
+    return ["Encoder step: ours, ONNX Runtime", f"{ours * 1e3:.0f} ms, {theirs * 1e3:.0f} ms ({theirs / ours:.2f}x)"]
+
+
 def long_stream(model: everlite.SpeechModel, sound: Any) -> list[list[str]]:
     """An old stream and a minute-old one take turns, so that the machine's drift falls on both."""
     minute = np.resize(sound, 60 * RATE)
@@ -110,6 +116,10 @@ def main(_: list[str]) -> None:
     raw = work_folder() / "sound.raw"
     raw.write_bytes((sound * 32767).astype("<i2").tobytes())
     export = run(*command, "export", checkpoint, "-o", bundle)
+    if ENCODER_ONLY.value:
+        print_table(["int8", "Measured"], [encoder_row(bundle, checkpoint, sound[: 6 * RATE])])
+        print_machine("Nemotron 3.5's shapes")
+        return
     running = run(*command, "transcribe", bundle, f"--raw={RATE}", stdin=raw)
     rows = [["Export", f"{export.seconds:.0f} s, {export.megabytes:.0f} MB"]]
     rows += [["Peak memory of `everlite transcribe`", f"{running.megabytes:.0f} MB"]]
@@ -128,8 +138,7 @@ def main(_: list[str]) -> None:
     contestants["transformers, float32"] = transformers_stream(checkpoint, short)
     factors = interleaved(contestants)
     rows += [[f"Real-time factor: {name}", f"{f:.3f} ({f / factors['560 ms']:.2f}x)"] for name, f in factors.items()]
-    ours, theirs = encoder_steps(bundle, checkpoint, short).values()
-    rows += [["Encoder step: ours, ONNX Runtime", f"{ours * 1e3:.0f} ms, {theirs * 1e3:.0f} ms ({theirs / ours:.2f}x)"]]
+    rows += [encoder_row(bundle, checkpoint, short)]
     print_table(["int8; ratios are to 560 ms chunks", "Measured"], rows)
     print_machine("Nemotron 3.5's shapes")
 

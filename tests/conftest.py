@@ -45,6 +45,12 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture
+def xnnpack_products(monkeypatch):
+    """For a comparison with a runtime that has only XNNPACK, which rounds activations more coarsely than we do."""
+    monkeypatch.setenv("EVERLITE_PRODUCTS", "xnnpack")
+
+
 @pytest.fixture(scope="session")
 def make(tmp_path_factory, _home):
     """Exports a tiny model, once for each set of arguments. Tests must not change the files."""

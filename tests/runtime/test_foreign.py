@@ -107,6 +107,7 @@ def test_sessions_work_as_they_do_for_a_bundle(bundle, ours, tmp_path):
         everlite.load(ours).generate("a", draft="ngram")
 
 
+@pytest.mark.usefixtures("xnnpack_products")
 def test_int8_litertlm_loses_no_more_than_a_bundle(make, model, tmp_path):
     file = everlite_export.export(make().checkpoint, tmp_path, format="litertlm", context=256)
     exact, static, usual = (

@@ -38,6 +38,7 @@ print(json.dumps(results))
 
 
 @pytest.mark.parametrize("weights", ["float32", "int8"])
+@pytest.mark.usefixtures("xnnpack_products")
 def test_the_stock_compiled_model_gives_the_same_logits(make, weights):
     bundle = make(weights).bundle
     done = subprocess.run([sys.executable, "-c", STOCK_RUN, bundle / "model.tflite"], capture_output=True, text=True)

@@ -112,7 +112,7 @@ def test_files_that_cannot_be_restored(small, make, tmp_path):
         (data[:-10], "damaged"),
         (data[:-10] + b"0123456789", "checksum"),
         (data.replace(b'\\"dropped\\": 1', b'\\"dropped\\": 2'), "checksum"),
-        (data.replace(b'format_version\\": 1', b'format_version\\": 2'), "has format 2"),
+        (data.replace(b'format_version\\": 1', b'format_version\\": 3'), "has format 3"),
         (b"", "damaged"),
         (safetensors.numpy.save({"x": np.zeros(1)}), "not a saved session"),
     ]:

@@ -3,6 +3,7 @@ import ctypes
 import pytest
 
 from everlite._native import api, litert
+from everlite._native.selection import Selection
 
 
 def outside_xnnpack(bundle, fused=False):
@@ -10,8 +11,9 @@ def outside_xnnpack(bundle, fused=False):
     if not hasattr(api.library(), "LiteRtCompiledModelGetDelegationMetrics"):
         pytest.skip("LiteRT reports delegation from 2.4 on")
     path = bundle / "model.tflite"
-    names = [name for name in litert.CompiledModel(path, 1).signatures if name.startswith("fused_") == fused]
-    model = litert.CompiledModel(path, 1, selection=litert.Selection(names))
+    names = [name for name in litert.CompiledModel(path, 1).signatures if not name.startswith("direct_")]
+    names = [name for name in names if name.startswith("fused_") == fused]
+    model = litert.CompiledModel(path, 1, selection=Selection(names))
     metrics = api.create("CompiledModelGetDelegationMetrics", model.handle)
     xnnpack = api.create("GetDelegationMetricsAccelerator", metrics, ctypes.c_size_t(0))
     total, taken, pieces = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
