@@ -115,7 +115,7 @@ static void encode_input(const void *argument, int64_t row, int worker) {
   const Choice *choices = job->choices + row * job->settings.top_k;
   int width = (int)job->x.columns;
   char *first = inputs->encoded + choices->place * inputs->stride;
-  float step = job->instructions->encode_row(first, job->x.data + row * width, width, job->matrices[GATE].bits);
+  float step = job->instructions->encode_row(first, job->x.data + row * width, width, job->matrices[GATE].bits, 0);
   for (int rank = 0; rank < job->settings.top_k; rank++) {
     if (rank) memcpy(inputs->encoded + choices[rank].place * inputs->stride, first, inputs->stride);
     inputs->steps[choices[rank].place] = step;
@@ -161,7 +161,7 @@ static void encode_units(const void *argument, int64_t place, int worker) {
   float *units = job->workspaces + worker * round_up(size, ALIGNMENT);
   job->instructions->transform_row(units, gate, &transform);
   char *encoded = job->units.encoded + place * job->units.stride;
-  job->units.steps[place] = job->instructions->encode_row(encoded, units, size, job->matrices[DOWN].bits);
+  job->units.steps[place] = job->instructions->encode_row(encoded, units, size, job->matrices[DOWN].bits, 0);
 }
 
 static void run_down(const void *argument, int64_t index, int worker) {

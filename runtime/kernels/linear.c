@@ -32,6 +32,7 @@ typedef struct {
   Matrix residual;
   Matrix output;
   Weights weights;
+  int transposes;
   int64_t stride;  // bytes of an encoded row, and half those of a worker's row
   char *encoded;
   char *workspaces;
@@ -53,7 +54,7 @@ static void prepare_row(const void *argument, int64_t row, int worker) {
   float *transformed = (float *)(job->workspaces + worker * 2 * job->stride);
   char *encoded = job->encoded + row * job->stride;
   job->instructions->transform_row(transformed, x + settings->column, &transform);
-  job->steps[row] = job->instructions->encode_row(encoded, transformed, transform.size, settings->bits);
+  job->steps[row] = job->instructions->encode_row(encoded, transformed, transform.size, settings->bits, job->transposes);
 }
 
 static void add(float *restrict out, const float *restrict terms, int count) {
@@ -72,6 +73,7 @@ static void run_panel(const void *argument, int64_t index, int worker) {
       .outputs = (int)least(panel_outputs(&job->weights), width - first),
       .out = job->output.data + first,
       .out_stride = width,
+      .transposes = job->transposes,
   };
   multiply_and_scale(job->instructions, &panel, job->steps, &job->weights, first);
   for (int64_t row = 0; row < panel.rows; row++) {
@@ -114,6 +116,7 @@ static int64_t lay_out_job(Job *job, char *base, int threads) {
 static Status run_operator(Context *context, const Tensor *inputs, int input_count, const Matrix *output) {
   Job job = {.instructions = context->instructions, .output = *output};
   if (!read_inputs(&job, inputs, input_count)) return BAD_SHAPE;
+  job.transposes = should_transpose(job.x.rows, job.weights.channels, output->columns, job.weights.bits);
   job.stride = activations_stride(&job.weights);
   char *memory = reserve(&context->scratch, lay_out_job(&job, NULL, context->threads));
   if (!memory) return OUT_OF_MEMORY;

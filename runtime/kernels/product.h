@@ -1,7 +1,7 @@
 // Products by a matrix as the file holds it, with no packing. Each instruction set does them in its own way.
 //
 // Against integer weights, a row of activations is rounded to 16 bits and the sums are exact. So a result depends
-// neither on the threads nor on the other rows.
+// neither on the threads nor on the other rows' values. Many rows are summed in another order than few.
 
 #ifndef EVERLITE_PRODUCT_H_
 #define EVERLITE_PRODUCT_H_
@@ -31,7 +31,12 @@ typedef struct {
   int outputs;
   float *out;  // [rows, outputs], before the rows' steps and the weights' scales
   int64_t out_stride;  // floats
+  int transposes;      // whether it pays to transpose the weights; encode_row must have been told the same
 } Panel;
+
+static inline int should_transpose(int64_t rows, int64_t channels, int64_t outputs, int bits) {
+  return rows >= 24 && bits != 32 && channels % 16 == 0 && outputs % 16 == 0;
+}
 
 // out += weights @ values, in float32.
 typedef struct {

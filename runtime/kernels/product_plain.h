@@ -12,7 +12,8 @@ static void transform_row(float *out, const float *x, const RowTransform *transf
   for (int half = 1; half < transform->block; half *= 2) add_and_subtract(out, size, half);
 }
 
-static float encode_row(char *out, const float *row, int channels, int bits) {
+static float encode_row(char *out, const float *row, int channels, int bits, int transposes) {
+  (void)transposes;
   if (bits == 32) {
     memcpy(out, row, channels * sizeof(float));
     return 1;

@@ -11,6 +11,7 @@
 enum {
   PANEL_ROWS = 5,     // of activations, at once; AVX2's registers hold no more sums
   PANEL_OUTPUTS = 2,  // likewise
+  CHUNK = 512,        // channels of transposed weights at once; their sums fit in 32 bits
 };
 
 INLINE int channels_in_step(int bits) { return bits == 32 ? LANES : bits == 8 ? 2 * LANES : 8 * LANES; }
@@ -67,13 +68,18 @@ TARGET static void transform_row(float *out, const float *x, const RowTransform 
   for (int half = 1; half < transform->block / LANES; half *= 2) mix_vectors((Floats *)out, size / LANES, half);
 }
 
-TARGET static float encode_row(char *out, const float *row, int channels, int bits) {
+TARGET static float encode_row(char *out, const float *row, int channels, int bits, int transposes) {
   if (bits == 32) {
     memcpy(out, row, channels * sizeof(float));
     return 1;
   }
   int16_t *words = (int16_t *)out;
   float scale = greatest_magnitude(row, channels) + SMALLEST_SCALE;
+  if (transposes) {
+    Floats factor = splat(MOST_ENCODED / scale);
+    for (int at = 0; at < channels; at += LANES) encode(words + at, *(const Floats *)(row + at) * factor);
+    return scale / MOST_ENCODED;
+  }
   round_row(words, row, channels, most_activation(channels) / scale);
   for (int start = 0; bits == 4 && start + 8 * LANES <= channels; start += 8 * LANES) {
     int16_t step[2 * LANES][4];
@@ -181,7 +187,61 @@ INLINE void multiply_groups(const Panel *panel, int bits) {
   }
 }
 
+// To [quads of channels, vectors of outputs], as attention packs its keys.
+INLINE void transpose_weights(Quad *out, const char *weights, int row_bytes, int depth, int vectors, int bits) {
+  char unpacked[LANES * CHUNK];
+  for (int vector = 0; vector < vectors; vector++) {
+    const char *rows = weights + (int64_t)vector * LANES * row_bytes;
+    for (int row = 0; bits == 4 && row < LANES; row++) {
+      for (int at = 0; at < depth / 2; at++) {
+        uint8_t pair = rows[row * row_bytes + at];
+        unpacked[row * CHUNK + 2 * at] = (int8_t)(pair << 4) >> 4;
+        unpacked[row * CHUNK + 2 * at + 1] = (int8_t)pair >> 4;
+      }
+    }
+    for (int at = 0; at < depth; at += 16) {
+      Integers words[4];
+      transpose(words, (bits == 4 ? unpacked : rows) + at, bits == 4 ? CHUNK : row_bytes);
+      EACH(index, 4) out[(at / 4 + index) * vectors + vector] = pack_keys(words[index]);
+    }
+  }
+}
+
+// Each lane then sums one output, so nothing is widened in the loop, or summed across lanes after it.
+TARGET static void multiply_transposed(const Panel *panel) {
+  static const float ONES[ROWS] = {1, 1, 1, 1};
+  Quad packed[CHUNK / 4 * COLUMNS];
+  int row_bytes = panel->channels * panel->bits / 8;
+  for (int first = 0; first < panel->outputs; first += COLUMNS * LANES) {
+    const char *weights = panel->weights + (int64_t)first * row_bytes;
+    int vectors = panel->outputs - first < COLUMNS * LANES ? (panel->outputs - first) / LANES : COLUMNS;
+    for (int start = 0; start < panel->channels; start += CHUNK) {
+      int depth = panel->channels - start < CHUNK ? panel->channels - start : CHUNK;
+      transpose_weights(packed, weights + start * panel->bits / 8, row_bytes, depth, vectors, panel->bits);
+      for (int row = 0; row < panel->rows; row += ROWS) {
+        Product product = {
+            .left = panel->activations + row * panel->activations_stride + start * sizeof(int16_t),
+            .left_stride = (int)panel->activations_stride,
+            .depth = depth,
+            .right = packed,
+            .vectors = vectors,
+            .out = panel->out + row * panel->out_stride + first,
+            .out_stride = (int)panel->out_stride,
+            .decays = start ? ONES : NULL,
+            .gains = ONES,
+            .prefetched = weights + vectors * LANES * (row_bytes + start * panel->bits / 8),
+        };
+        multiply(&product, 1, panel->rows - row);
+      }
+    }
+  }
+}
+
 TARGET static void multiply_panel(const Panel *panel) {
+  if (panel->transposes) {
+    multiply_transposed(panel);
+    return;
+  }
   if (panel->bits == 4) multiply_groups(panel, 4);
   if (panel->bits == 8) multiply_groups(panel, 8);
   if (panel->bits == 32) multiply_groups(panel, 32);

@@ -141,7 +141,7 @@ static void match(const Job *job, float *weights, const float *probes, int64_t c
                   int64_t outputs) {
   int size = (int)job->shape->key_size;
   int64_t stride = size * sizeof(float);
-  Panel panel = {32, size, (const char *)probes, stride, count, (const char *)keys, outputs, weights, outputs};
+  Panel panel = {32, size, (const char *)probes, stride, count, (const char *)keys, outputs, weights, outputs, 0};
   job->instructions->multiply_panel(&panel);
 }
 

@@ -57,7 +57,7 @@ typedef struct {
   void (*encode_queries)(Queries *queries);
   void (*attend_tile)(Queries *queries, const Tile *tile, void *scratch);
   void (*transform_row)(float *out, const float *x, const RowTransform *transform);
-  float (*encode_row)(char *out, const float *row, int channels, int bits);  // returns the step
+  float (*encode_row)(char *out, const float *row, int channels, int bits, int transposes);  // returns the step
   void (*multiply_panel)(const Panel *panel);
   void (*add_weighted)(const Weighted *sum);
 } InstructionSet;

@@ -34,6 +34,9 @@ SHAPES = {
     **{f"blocks of {block}": Shape(2, 256, block=block, extras=True) for block in (2, 8, 32, 128)},
     "one output": Shape(6, outputs=1),
     "many panels": Shape(6, 1024, 151, gate="gelu", epsilon=1e-5, block=32, extras=True),
+    "many rows": Shape(27, 1072, 112, gate="silu", block=16, extras=True),
+    "many rows of odd sizes": Shape(24, 40, 18),
+    "many rows of the widest sums": Shape(24, 1024, 16, extreme=True),
     "the widest sums": Shape(2, 1 << 16, 2, extreme=True),
 }
 
