@@ -6,7 +6,7 @@ from everlite_export._ops.network import TextNetwork
 from everlite_export._vocabulary.builder import Builder
 from everlite_export._vocabulary.experts import experts
 from everlite_export._vocabulary.parts import Sizes, finish, gated_mlp, qkv, sizes, window, windows
-from everlite_export._vocabulary.rotary import rotary, rotary_from_options, rotary_options
+from everlite_export._vocabulary.rotary import rotaries_by_type, rotary, rotary_from_options, rotary_options
 
 __all__ = [
     "Builder",
@@ -19,6 +19,7 @@ __all__ = [
     "finish",
     "gated_mlp",
     "qkv",
+    "rotaries_by_type",
     "rotary",
     "rotary_from_options",
     "rotary_options",

@@ -216,6 +216,10 @@ def subsample_case():
 def stateless_cases():
     ids = RANDOM.integers(11, size=(PIECES, LENGTH))
     yield "add", case(stateless, ops.Add, [rows(), rows()])
+    yield "add-one", case(stateless, ops.Add, [rows(), rows(1)])
+    yield "mean", case(stateless, ops.Mean, [3 * rows()], width=1)
+    yield "root", case(stateless, ops.Root, [rows()], 0, False)
+    yield "inverse-root", case(stateless, ops.Root, [rows()], 0.1, True)
     yield "multiply", case(stateless, ops.Multiply, [rows(), rows()])
     yield "multiply-runs", case(stateless, ops.Multiply, [rows(), rows(4)])
     yield "join", case(stateless, ops.Join, [rows(12), rows(20)])

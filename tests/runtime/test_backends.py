@@ -10,23 +10,31 @@ from hypothesis import strategies as st
 import everlite
 import everlite_export
 from everlite._backends.backend import Step
+from everlite._state.recurrent import KEPT_ROWS
 from everlite._state.sequence import Sequence
 from everlite._state.state import REWIND_ROWS
 from everlite._state.swap import SwapFolder
 from support import foreign, tiny
 from support.foreign import LENGTH
+from support.incremental import Incremental
 from support.reference import Reference
 
 KEEP = 3
 DROP = 7
 IDS = tiny.tokens(3 * LENGTH + 70)
-KINDS = ["fused", "fused with windows", "built-in", "built-in with windows", "static", "static with no rotary settings"]
+OPTIONS = {
+    "": {},
+    " with windows": tiny.FAMILIES["gemma3"],
+    " with recurrent layers": tiny.ALL_FAMILIES["qwen3.5"],
+}
+HOST_KINDS = {path + layers: options for path in ("fused", "built-in") for layers, options in OPTIONS.items()}
+KINDS = [*HOST_KINDS, "static", "static with no rotary settings"]
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def subject(request, make, tmp_path_factory):
     kind = request.param
-    made = make(**tiny.FAMILIES["gemma3"]) if kind.endswith("windows") else make()
+    made = make(**HOST_KINDS.get(kind, {}))
     folder = tmp_path_factory.mktemp("backend")
     path = made.bundle
     options = {}
@@ -49,6 +57,7 @@ class Subject:
         self.rule = engine.rule
         self.made = made
         self.rereads = rereads
+        self.is_recurrent = bool(engine.manifest.recurrence)
 
     def sequence(self, tokens):
         """One that has read them."""
@@ -92,7 +101,10 @@ def test_it_matches_the_reference(subject, length):
     tokens = [*IDS[:length], 5]
     if subject.rereads:  # the held tokens have then seen none of the dropped ones
         del tokens[KEEP : KEEP + sequence.progress.dropped]
-    expected = Reference(subject.made.checkpoint, subject.made.bundle, LENGTH, KEEP, DROP).logits(tokens)[-1]
+    if subject.is_recurrent:
+        expected = Incremental(subject.made.checkpoint, LENGTH, KEEP, DROP).logits(tokens)[-1]
+    else:
+        expected = Reference(subject.made.checkpoint, subject.made.bundle, LENGTH, KEEP, DROP).logits(tokens)[-1]
     np.testing.assert_allclose(logits, expected, atol=2e-3)
     assert bool(sequence.progress.evictions) == (length >= LENGTH)
 
@@ -134,6 +146,8 @@ def test_it_has_the_capabilities_that_it_states(subject):
 
 @pytest.mark.parametrize("back", [1, DROP, 33, REWIND_ROWS])
 def test_a_short_rewind_across_evictions_needs_no_replay(subject, back):
+    if subject.is_recurrent:
+        back = min(back, KEPT_ROWS)
     sequence = subject.sequence(IDS)
     sequence.truncate(len(IDS) - back)
     assert sequence.progress.length == len(IDS) - back

@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from support import tiny_hybrids
+
 SPECIALS = ["<s>", "<|im_start|>", "<|im_end|>"]
 TAGS = ["<tool_call>", "</think>"]  # added tokens that are not special, as in Qwen3
 BOS, IM_START, IM_END, TOOL_CALL, END_THINK = range(256, 261)
@@ -149,6 +151,7 @@ FAMILIES = {
     },
     "smollm3-listed": {"model_type": "smollm3", "head_dim": 24, "no_rope_layers": [0, 1], "attention_bias": True},
 }
+ALL_FAMILIES = FAMILIES | tiny_hybrids.FAMILIES
 
 
 def tokenizer_json():
@@ -202,6 +205,8 @@ def shapes(config):
 
 def random_weights(config, seed=0):
     """Scaled so that attention is sharp and the output varied: a wrong position or mask then shows."""
+    if config["model_type"] in tiny_hybrids.TYPES:
+        return tiny_hybrids.random_weights(config, seed)
     random, weights = np.random.default_rng(seed), {}
     for name, shape in shapes(config).items():
         values = random.standard_normal(shape, np.float32)

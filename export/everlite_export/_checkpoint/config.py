@@ -3,7 +3,7 @@
 import fnmatch
 import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 from everlite import Error
@@ -21,6 +21,7 @@ _WITHOUT_EFFECT = [
     "finetuning_task", "gradient_checkpointing", "id2label", "initializer_range", "is_decoder", "is_llama_config",
     "label2id", "max_length", "max_sequence_length", "max_window_layers", "model_max_length", "model_name",
     "name_or_path", "pretraining_tp", "problem_type", "return_dict", "task_specific_params", "tokenizer_class",
+    "router_aux_loss_coef", "logits_to_keep",
     "use_cache", "use_flash_attention*", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty",
     "attention_bias", "mlp_bias", "lm_head_bias",  # where a family has no such option, the tensors tell
 ]  # fmt: skip
@@ -88,6 +89,12 @@ class Config:
         if not isinstance(value, list) or len(value) != count or (choices and any(v not in choices for v in value)):
             raise self.refuse(key, f"a list of {count}" + (f" from {json.dumps(choices)}" if choices else ""))
         return value
+
+    def indices(self, key: str, default: Iterable[int]) -> set[int]:
+        value = self.get(key, list(default))
+        if not isinstance(value, list) or any(type(index) is not int for index in value):
+            raise self.refuse(key, "a list of whole numbers")
+        return set(value)
 
     def section(self, key: str) -> "Config":
         value = self.get(key, {})

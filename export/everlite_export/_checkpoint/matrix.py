@@ -84,6 +84,20 @@ class Matrix:
 
         return Matrix(f"{self.name}.some", (len(rows), self.shape[1]), bands)
 
+    def extended(self, rows: int) -> "Matrix":
+        """To at least so many rows, with copies of its first."""
+        missing = rows - self.shape[0]
+        if missing <= 0:
+            return self
+
+        def bands() -> Iterator[Array]:
+            yield from self.bands()
+            first = next(self.bands())[:1]
+            for start, stop in _band_ranges(range(missing), self.shape[1]):
+                yield first.repeat(stop - start, axis=0)
+
+        return Matrix(self.name, (rows, self.shape[1]), bands)
+
     def some_columns(self, start: int, stop: int) -> "Matrix":
         return Matrix(self.name, (self.shape[0], stop - start), lambda: (band[:, start:stop] for band in self.bands()))
 

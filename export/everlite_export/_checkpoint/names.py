@@ -3,8 +3,8 @@
 import re
 
 _WRAPPER = re.compile(r"^(model\.)?language_model\.")
-_BARE = re.compile(r"(embed_tokens|layers|norm)\.")
-_TOWER = re.compile(r"(model\.)?(vision_tower|audio_tower|multi_modal_projector)\.")
+_BARE = re.compile(r"(embed_tokens\w*|layers|norm|embedding_norm|per_layer_\w+|altup_\w+)\.")
+_TOWER = re.compile(r"(model\.)?(vision_tower|audio_tower|multi_modal_projector|visual|embed_vision|embed_audio|mtp)\.")
 
 
 def text_name(stored: str) -> str | None:

@@ -4,7 +4,25 @@ from collections.abc import Callable
 
 from everlite import Error
 from everlite_export import nn
-from everlite_export._families import gemma3, granite, llama, mistral, multimodal, phi3, qwen2, qwen3, smollm3
+from everlite_export._families import (
+    gemma3,
+    gemma3n,
+    gemma4,
+    granite,
+    granitemoehybrid,
+    lfm2,
+    lfm2_moe,
+    lfm3,
+    llama,
+    mistral,
+    multimodal,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 
 Family = Callable[[nn.Builder, nn.Config], nn.TextNetwork]
 
@@ -14,9 +32,20 @@ BUILT_IN: dict[str, Family] = {
     "ministral": mistral.build,
     "qwen2": qwen2.build,
     "qwen3": qwen3.build,
+    "qwen3_moe": qwen3_moe.build,
+    "qwen3_5_text": qwen3_5.build,
+    "qwen3_5": multimodal.build_qwen3_5,
     "gemma3_text": gemma3.build,
     "gemma3": multimodal.build_gemma3,
+    "gemma3n_text": gemma3n.build,
+    "gemma3n": multimodal.build_gemma3n,
+    "gemma4_text": gemma4.build,
+    "gemma4": multimodal.build_gemma4,
     "granite": granite.build,
+    "granitemoehybrid": granitemoehybrid.build,
+    "lfm2": lfm2.build,
+    "lfm2_moe": lfm2_moe.build,
+    "lfm3": lfm3.build,
     "mistral3": multimodal.build_mistral3,
     "ministral3": multimodal.build_ministral3,
     "phi3": phi3.build,

@@ -16,7 +16,7 @@ _DEFAULTS = {
 }
 
 
-def _rotary_options(c: nn.Config) -> list[nn.Config]:
+def rotary_options(c: nn.Config) -> list[nn.Config]:
     """Of the sliding layers, and of the global ones."""
     by_type = c.section("rope_parameters")
     sliding = by_type.section("sliding_attention")
@@ -31,7 +31,7 @@ def build(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
     s = nn.sizes(c, "hidden_activation", **_DEFAULTS)
     period = c.integer("sliding_window_pattern", 6)
     windows = nn.windows(c, nn.window(c), [(i + 1) % period > 0 for i in range(s.num_layers)])
-    sliding, full = (nn.rotary_from_options(options, s.head_dim, s.max_position) for options in _rotary_options(c))
+    sliding, full = (nn.rotary_from_options(options, s.head_dim, s.max_position) for options in rotary_options(c))
     scale = c.number("query_pre_attn_scalar", 256) ** -0.5
     attention_bias = c.flag("attention_bias")
     cap = c.optional_number("final_logit_softcapping")

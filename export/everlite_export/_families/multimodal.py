@@ -1,17 +1,17 @@
 """Checkpoints that wrap a text model together with towers for images or sound. Only the text model is exported."""
 
 from everlite_export import nn
-from everlite_export._families import gemma3, ministral3, mistral
+from everlite_export._families import gemma3, gemma3n, gemma4, ministral3, mistral, qwen3_5
 
 _TOWER_OPTIONS = [
     "audio_config", "vision_config", "mm_tokens_per_image", "multimodal_projector_bias", "projector_hidden_act",
-    "spatial_merge_size", "vision_feature_layer",
+    "spatial_merge_size", "vision_feature_layer", "audio_soft_tokens_per_image", "vision_soft_tokens_per_image",
 ]  # fmt: skip
 
 
-def text_config(c: nn.Config) -> nn.Config:
+def text_config(c: nn.Config, tied: bool = True) -> nn.Config:
     text = c.section("text_config")
-    if c.flag("tie_word_embeddings", True):
+    if c.flag("tie_word_embeddings", tied):
         text.values = text.values | {"tie_word_embeddings": True}
     c.ignore(*_TOWER_OPTIONS)
     c.ignore(*text.values)  # some tools repeat these outside
@@ -24,6 +24,18 @@ def build_gemma3(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
     text.choice("model_type", ["gemma3_text"], "gemma3_text")
     text.values = text.values | {"final_logit_softcapping": None}  # the wrapper's own head does not apply it
     return gemma3.build(m, text)
+
+
+def build_gemma3n(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
+    return gemma3n.build(m, text_config(c))
+
+
+def build_gemma4(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
+    return gemma4.build(m, text_config(c))
+
+
+def build_qwen3_5(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
+    return qwen3_5.build(m, text_config(c, tied=False))
 
 
 def build_mistral3(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:

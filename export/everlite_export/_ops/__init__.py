@@ -10,6 +10,7 @@ from everlite_export._ops.node import Add, Input, Multiply, Node, Stateful, Stat
 from everlite_export._ops.norm import LayerNorm, RMSNorm, Scale, Shift, scaled
 from everlite_export._ops.position import PositionScale, Rope
 from everlite_export._ops.scan import Scan
+from everlite_export._ops.statistics import Mean, Root
 
 __all__ = [
     "Activation",
@@ -26,12 +27,14 @@ __all__ = [
     "Join",
     "LayerNorm",
     "Linear",
+    "Mean",
     "Mix",
     "Multiply",
     "Node",
     "Output",
     "PositionScale",
     "RMSNorm",
+    "Root",
     "Rope",
     "Routing",
     "Scale",

@@ -35,6 +35,7 @@ class Embed(Stateless):
 class Linear(Stateless):
     matrix: Matrix
     bias: Array | None = None
+    exact: bool = False  # its weights stay float32
 
     def change_outputs(self, change: Change) -> None:
         self.matrix = self.matrix.on_outputs(change)

@@ -23,7 +23,7 @@ class Node:
     serial: int = field(default_factory=lambda: next(_serials), init=False)  # rises in the order of writing
 
     def __add__(self, other: "Node") -> "Node":
-        if other.width != self.width:
+        if other.width not in (self.width, 1):
             raise Error(f"cannot add values of widths {self.width} and {other.width}; check the family's sizes")
         return Add([self, other], self.width)
 
@@ -55,6 +55,8 @@ class Input(Stateful):
 
 
 class Add(Stateless):
+    """The second input may have one channel, for all of the first's."""
+
     def lower(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 

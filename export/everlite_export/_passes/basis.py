@@ -16,7 +16,6 @@ from everlite_export._checkpoint.matrix import Change, Matrix
 from everlite_export._ops import Activation, Attend, AttendContext, Embed, Experts, Linear, Mix, Multiply, Node, scaled
 from everlite_export._ops.experts import sylvester
 from everlite_export._ops.network import Network
-from everlite_export._passes.quantize import routers
 
 _FOLDED_BLOCK = 128  # channels, for transforms that are folded into weights, or run once in a step
 _SMALLEST_BLOCK = 32  # channels, for a transform that runs before each product
@@ -141,6 +140,7 @@ def _products_by_input(network: Network, without: Collection[Matrix] = ()) -> di
     groups = {}
     for source in network.nodes():
         readers = [user for user in network.users[source] if isinstance(user, Linear) and user.matrix not in without]
+        readers = [reader for reader in readers if not reader.exact]
         if readers:
             groups[source] = readers
     return groups
@@ -150,7 +150,7 @@ def change_basis(network: Network) -> None:
     """Expects the norms' gains to be folded into the weights."""
     nodes = network.nodes()
     shared = network.shared()
-    groups = _products_by_input(network, without={*shared, *(router.matrix for router in routers(nodes))})
+    groups = _products_by_input(network, without=shared)
     change = _Pass(network)
     for matrix, sharers in shared.items():
         change.shared(matrix, sharers)

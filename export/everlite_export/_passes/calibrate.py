@@ -12,7 +12,7 @@ from everlite.common.arrays import Array
 from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._ops import Embed, Experts, Input, Linear, Node, ordered
 from everlite_export._ops.network import POSITIONS, TOKENS, TextNetwork
-from everlite_export._passes.quantize import packed, routers
+from everlite_export._passes.quantize import packed
 from everlite_export._passes.rounding import Rounder
 from everlite_export._progress import progress
 from everlite_export._tflite.graph import DType, Stored
@@ -77,8 +77,7 @@ def _round_experts(
 def calibrate(network: TextNetwork, types: Mapping[Matrix, DType], ids: Array, scratch: Path) -> dict[Matrix, Stored]:
     """ids: [pieces, length]. Returns the matrices of the model's own products, whose files are in `scratch`."""
     order = ordered(network.logits)
-    unrounded = routers(order)
-    products = [node for node in order if isinstance(node, Linear | Experts) and node not in unrounded]
+    products = [node for node in order if isinstance(node, Experts) or (isinstance(node, Linear) and not node.exact)]
     order = order[: order.index(products[-1]) + 1]
     uses_left = Counter(source for node in order for source in node.inputs)
     values: dict[Node, list[Array]] = {}  # each in the float model, and in the quantised one
@@ -112,7 +111,7 @@ def calibrate(network: TextNetwork, types: Mapping[Matrix, DType], ids: Array, s
                 matrices = [new_rounded(matrix) for matrix in node.matrices]
                 values[node] = _round_experts(node, matrices, rounder(node.inputs[0]), *inputs)
                 bar.update()
-            elif isinstance(node, Linear) and node in products:
+            elif isinstance(node, Linear) and not node.exact:
                 needed = uses_left[node] > 0
                 values[node] = _round_linear(node, new_rounded(node.matrix), rounder(node.inputs[0]), inputs[0], needed)
                 bar.update()

@@ -15,11 +15,6 @@ LIMITS = {"int8": (-127, 127), "int4": (-8, 7)}
 _CLIPS = np.linspace(1, 0.5, 11, dtype=np.float32)  # shares of a row's largest weight that int4 tries as its range
 
 
-def routers(nodes: Collection[Node]) -> list[Linear]:
-    logits = [node.inputs[1] for node in nodes if isinstance(node, Experts)]
-    return [node for node in logits if isinstance(node, Linear)]
-
-
 def _matrices(node: Node) -> Sequence[Matrix]:
     if isinstance(node, Embed | Linear):
         return [node.matrix]
@@ -29,21 +24,17 @@ def _matrices(node: Node) -> Sequence[Matrix]:
 
 
 def _types(network: Network, weights: DType, robust: Collection[Node]) -> dict[Matrix, DType]:
-    """In an int4 model, only the products among `robust` are int4, and the other matrices stay int8.
-
-    A router stays float32: it is small, and its least error may choose another expert.
-    """
+    """In an int4 model, only the products among `robust` are int4, and the other matrices stay int8."""
     types: dict[Matrix, DType] = {}
-    nodes = network.nodes()
-    for node in nodes:
+    for node in network.nodes():
         for matrix in _matrices(node):
             packs_in_pairs = matrix.shape[1] % 2 == 0
             fits_int4 = not isinstance(node, Embed) and node in robust and packs_in_pairs
             types[matrix] = weights
             if weights == "int4" and not fits_int4:
                 types[matrix] = "int8"
-    for router in routers(nodes):
-        types[router.matrix] = "float32"
+            if isinstance(node, Linear) and node.exact:
+                types[matrix] = "float32"
     return types
 
 

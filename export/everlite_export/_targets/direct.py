@@ -46,7 +46,7 @@ class DirectLowering(Lowering):
         self._operands: dict[Tensor, tuple[_Rows, Stored, Array | None]] = {}  # of each product
 
     def _lower(self, node: ops.Node, state: State) -> Tensor:
-        if isinstance(node, ops.Add):
+        if isinstance(node, ops.Add) and node.inputs[1].width == node.width:
             for term, other in (node.inputs[::-1], node.inputs):
                 if self.values[term] in self._operands and len(self._users[term]) == 1:
                     return self._apply(*self._operands[self.values[term]], residual=self.values[other])

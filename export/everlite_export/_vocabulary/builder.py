@@ -2,6 +2,8 @@
 
 import fnmatch
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,6 +18,8 @@ from everlite_export._notices import warn
 from everlite_export._ops import Node
 from everlite_export._ops.activation import FUNCTIONS
 from everlite_export._ops.network import POSITIONS, TOKENS, TextNetwork
+
+_MOST_TABLE_VALUES = 1 << 30  # in one tensor, since LiteRT finds a row with 32-bit arithmetic
 
 
 class Builder:
@@ -69,11 +73,26 @@ class Builder:
         self._position_limits.append(max_position)
         return ops.Embed.of(POSITIONS, self._matrix(name, max_position, hidden_size))
 
+    def look_up(self, name: str, rows: int, width: int) -> Node:
+        """Each token's row of a further table, which stays on disk. Tokens past its end get its first row."""
+        if self._embedding is None:
+            raise Error("a family must call embed before look_up")
+        table = self._matrix(name, self._files.rows(f"{name}.weight", rows), width).extended(self._embedding.shape[0])
+        step = math.ceil(width / math.ceil(math.prod(table.shape) / _MOST_TABLE_VALUES))
+        parts = [table.some_columns(start, min(start + step, width)) for start in range(0, width, step)]
+        return ops.Join.of([ops.Embed.of(TOKENS, part) for part in parts])
+
+    def normalise(self, x: Node, eps: float, size: int | None = None) -> Node:
+        """An RMS norm with no gain, over the whole row or over each head of `size`."""
+        size = size or x.width
+        if x.width % size:
+            raise Error(f"cannot normalise heads of {size} in a value of width {x.width}; check config.json")
+        return ops.RMSNorm([x], x.width, size, eps)
+
     def rms_norm(self, x: Node, name: str, eps: float, size: int | None = None, offset: float = 0) -> Node:
         """With the gain `offset + weight`, over the whole row or over each head of `size`."""
-        size = size or x.width
-        gain = offset + self.tensor(f"{name}.weight", size)
-        return ops.scaled(ops.RMSNorm([x], x.width, size, eps), gain)
+        gain = offset + self.tensor(f"{name}.weight", size or x.width)
+        return ops.scaled(self.normalise(x, eps, size), gain)
 
     def layer_norm(self, x: Node, name: str, eps: float, bias: bool = True) -> Node:
         x = ops.LayerNorm([x], x.width, x.width, eps)
@@ -87,9 +106,16 @@ class Builder:
         return self.fused_linear(x, name, [width], bias, transposed=transposed)[0]
 
     def fused_linear(
-        self, x: Node, name: str, widths: Sequence[int], bias: bool = False, *, transposed: bool = False
+        self,
+        x: Node,
+        name: str,
+        widths: Sequence[int],
+        bias: bool = False,
+        *,
+        transposed: bool = False,
+        heads: int = 1,
     ) -> list[Node]:
-        """The parts of one matrix that holds several projections, one after the other."""
+        """The parts of one matrix that holds several projections, one after the other, or so for each of `heads`."""
         total = sum(widths)
         biases = self._files.bias(name, total, bias)
         if transposed:
@@ -99,18 +125,42 @@ class Builder:
             self._files.claim(f"{name}.weight", (total, x.width))
             read_rows = Matrix.stored
         parts: list[Node] = []
-        start = 0
-        for width in widths:
-            rows = range(start, start + width)
-            part = ops.Linear([x], width, read_rows(self._files, f"{name}.weight", rows))
-            if biases is not None:
-                part.bias = biases[rows]
-            parts.append(part)
-            start += width
+        by_head = np.arange(total).reshape(heads, -1)
+        for own in np.split(by_head, np.cumsum(widths[:-1], dtype=int) // heads, axis=1):
+            rows = own.ravel()
+            matrix = read_rows(self._files, f"{name}.weight", range(rows[0], rows[-1] + 1))
+            if heads > 1:
+                matrix = matrix.some_rows(rows - rows[0])
+            parts.append(ops.Linear([x], len(rows), matrix, None if biases is None else biases[rows]))
         return parts
 
-    def scale(self, x: Node, factor: float) -> Node:
+    def exact(self, x: Node) -> Node:
+        """Keeps a small projection in float32, where its errors would build up or be magnified."""
+        if isinstance(x, ops.Linear):
+            x.exact = True
+        return x
+
+    def split(self, x: Node, widths: Sequence[int]) -> list[Node]:
+        if sum(widths) != x.width:
+            raise Error(f"cannot split a value of width {x.width} into {sum(widths)} channels")
+        stops = itertools.accumulate(widths)
+        return [ops.Slice.of(x, stop - width, stop) for width, stop in zip(widths, stops, strict=True)]
+
+    def scale(self, x: Node, factor: float | Array) -> Node:
+        """An array is repeated to fill the row."""
         return ops.scaled(x, factor)
+
+    def shift(self, x: Node, offset: float | Array) -> Node:
+        """Likewise."""
+        return ops.Shift([x], x.width, np.resize(np.asarray(offset, np.float32), x.width))
+
+    def mean(self, x: Node) -> Node:
+        """One channel."""
+        return ops.Mean([x], 1)
+
+    def root(self, x: Node, least: float = 0, inverse: bool = False) -> Node:
+        """The square root of max(x, least), or one over it."""
+        return ops.Root([x], x.width, least, inverse)
 
     def scale_by_position(self, x: Node, beta: float, period: int) -> Node:
         """Multiplies by 1 + beta * ln(1 + floor(position / period)). For models that have layers with no window."""
@@ -193,7 +243,7 @@ class Builder:
             raise Error("the logits must follow from the last layer's output alone; call end_layer after each layer")
         self._files.require_all_claimed()
         if self._files.skipped:
-            warn(f"only the text model is exported; {len(self._files.skipped)} tensors for images or sound are skipped")
+            warn(f"only the text model is exported; {len(self._files.skipped)} tensors of other parts are skipped")
         return TextNetwork(
             boundaries=self._boundaries,
             logits=logits,

@@ -66,22 +66,13 @@ def experts(
 ) -> Node:
     """Sends each row of `x` through the gated MLPs, of `size` channels, that `logits` choose, and sums the results.
 
-    `logits` is the router's `m.linear`, with one channel for each expert. `scales` multiply the experts' results: one
-    number for all, or one for each. Under `name`, the checkpoint may have any of these:
+    `logits` is the router's `m.linear`, with one channel for each expert. It stays float32, since its least error may
+    choose another expert. `scales` multiply the experts' results: one number for all, or one for each.
+
+    Under `name`, the checkpoint may have any of these:
 
         experts.N.gate_proj, up_proj and down_proj       experts.gate_up_proj and experts.down_proj
         experts.N.w1, w3 and w2                          input_linear and output_linear
-
-    qwen3_moe: `name` is `LAYER.mlp`, and the router `{name}.gate`. `Routing(k, normalise=norm_topk_prob)`.
-
-    lfm2_moe: `name` is `LAYER.feed_forward`, and the router `{name}.gate`. `Routing(k, "sigmoid", norm_topk_prob,
-    bias)`, with the tensor `{name}.expert_bias` if `use_expert_bias`. `scales` is `routed_scaling_factor`.
-
-    granitemoehybrid: `name` is `LAYER.block_sparse_moe`, and the router `{name}.router.layer`, or `{name}.router` in
-    a checkpoint that has `experts.gate_up_proj`. `Routing(k)`.
-
-    gemma4: `name` is `LAYER`. The router, `{name}.router.proj`, reads the residual stream after a norm with the gain
-    `{name}.router.scale` / sqrt(hidden_size). `Routing(k)`. `scales` is the tensor `{name}.router.per_expert_scale`.
     """
     count = logits.width
     if not 1 <= routing.top_k <= count:
@@ -97,4 +88,5 @@ def experts(
         for band, factor in zip(down.bands(), factors, strict=True):
             yield band * factor
 
-    return Experts([x, logits], x.width, gate, up, Matrix(down.name, down.shape, scaled_bands), activation, routing)
+    scaled_down = Matrix(down.name, down.shape, scaled_bands)
+    return Experts([x, m.exact(logits)], x.width, gate, up, scaled_down, activation, routing)

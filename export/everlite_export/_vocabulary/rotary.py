@@ -93,6 +93,13 @@ def _longrope(base: _Base) -> Rotary:
     return Rotary(divided("short_factor"), attention_factor, base.original, divided("long_factor"))
 
 
+def _proportional(base: _Base) -> Rotary:
+    """The channels pair as in a whole head, but only the fastest pairs turn."""
+    turning = int(base.options.number("partial_rotary_factor", 1) * len(base.frequencies))
+    frequencies = base.frequencies * (np.arange(len(base.frequencies)) < turning)
+    return Rotary((frequencies / base.options.number("factor", 1)).tolist())
+
+
 _TYPES: dict[str, Callable[[_Base], Rotary]] = {
     "default": _default,
     "linear": _linear,
@@ -100,29 +107,46 @@ _TYPES: dict[str, Callable[[_Base], Rotary]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
 
 
 def rotary_from_options(options: Config, head_dim: int, max_position: int, partial: bool = False) -> Rotary:
     """`options` is in the new spelling. `partial` says that the family can leave part of a head unrotated."""
     key = "partial_rotary_factor"
-    if not partial:
-        options.choice(key, [1], 1)
-    size = int(head_dim * options.number(key, 1))
+    rope_type = options.choice("rope_type", _TYPES, options.get("type", "default"))
+    size = head_dim
+    if rope_type != "proportional":
+        size = int(head_dim * (options.number(key, 1) if partial else options.choice(key, [1], 1)))
     if size % 2 or not 0 < size <= head_dim:
         raise Error(f"rotary positions need an even head size, and this model would rotate {size} of {head_dim}")
     if options.number("rope_theta") <= 1:
         raise options.refuse("rope_theta", "a number above 1")
     base = _Base(options, options.number("rope_theta") ** (-np.arange(0, size, 2) / size), max_position)
-    scaled = _TYPES[options.choice("rope_type", _TYPES, options.get("type", "default"))]
     try:
         with np.errstate(all="ignore"):  # `Rotary` refuses whatever has overflowed
-            rotary = scaled(base)
+            rotary = _TYPES[rope_type](base)
     except (ValueError, OverflowError):
         raise Error(f"{options.where} has rotary settings that are out of range") from None
     options.get("original_max_position_embeddings")  # means nothing to the types that did not read it
     options.require_all_read()
     return rotary
+
+
+def rotaries_by_type(
+    config: Config, defaults: Mapping[str, Mapping[str, object]], head_dims: Mapping[str, int], max_position: int
+) -> dict[str, Rotary]:
+    """For a `rope_parameters` that has a section for each type of layer."""
+    by_type = config.section("rope_parameters")
+    rotaries = {}
+    for layer_type, usual in defaults.items():
+        options = by_type.section(layer_type)
+        options.values = dict(options.values or usual)
+        if options.get("rope_type", "default") == "default":
+            options.values.pop("partial_rotary_factor", None)  # transformers rotates the whole head all the same
+        rotaries[layer_type] = rotary_from_options(options, head_dims[layer_type], max_position)
+    by_type.require_all_read()
+    return rotaries
 
 
 def rotary_options(config: Config, theta: float = 1e4) -> Config:

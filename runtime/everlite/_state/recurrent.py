@@ -18,6 +18,7 @@ from everlite.format.recurrence import Recurrence
 
 KEPT_ROWS = 32  # stay in the log at a fold, so a rewind can always go back that far
 LOG_ROWS = 2 * KEPT_ROWS  # the log is folded when it has so many
+_MOST_ROWS = 1024  # in a saved log; none is longer than a prefill chunk and LOG_ROWS
 _PREFIX = "recurrent_"  # begins the names of its arrays
 _MATRICES = _PREFIX + "matrices"
 _START = _PREFIX + "start"
@@ -96,9 +97,8 @@ class RecurrentLog:
         """Raises ValueError if the arrays do not fit."""
         start = np.zeros(1, np.int64)
         fill({_START: start}, arrays)
-        first_log = arrays.get(_PREFIX + recurrence.logs[0].name)
         rows = length - int(start[0])
-        if first_log is None or not 0 <= rows <= min(length, first_log.size):
+        if not 0 <= rows <= min(length, _MOST_ROWS):
             raise ValueError(f"{_START} is out of range")
         log = cls(recurrence, int(start[0]), max(LOG_ROWS, rows))
         fill(log.export(length), arrays)

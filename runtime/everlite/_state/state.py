@@ -8,7 +8,9 @@ from everlite._state.eviction import Rule
 from everlite.common.arrays import Array
 from everlite.format.states import Progress
 
-REWIND_ROWS = 64  # a state keeps what it needs to go back this far exactly, even across evictions
+REWIND_ROWS = (
+    64  # a state keeps what it needs to go back this far exactly, even across evictions; a recurrent one, half
+)
 
 
 class State(ABC):

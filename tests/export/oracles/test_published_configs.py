@@ -12,7 +12,7 @@ import everlite
 from everlite_export import ExportWarning, export, nn
 from everlite_export._checkpoint.tensors import AnyTensors
 from everlite_export._families import BUILT_IN
-from support import tiny, tiny_speech
+from support import tiny, tiny_hybrids, tiny_speech
 from support.oracles import prefill_then_decode, trained
 from support.tapped_speech import TappedModel
 from support.their_speech import Theirs
@@ -21,6 +21,12 @@ pytestmark = pytest.mark.oracle
 
 PUBLISHED = [
     "HuggingFaceTB--SmolLM3-3B",
+    "LiquidAI--LFM2-1.2B",
+    "LiquidAI--LFM3-1.7B",
+    "Qwen--Qwen3.5-0.8B",
+    "google--gemma-4-E2B-it",
+    "google--gemma-3n-E2B-it",
+    "ibm-granite--granite-4.0-tiny",
     "Qwen--Qwen2.5-3B-Instruct",
     "Qwen--Qwen3-0.6B",
     "TinyLlama--TinyLlama-1.1B-Chat-v1.0",
@@ -34,6 +40,8 @@ PUBLISHED = [
     "mistralai--Ministral-3-3B-2512",
 ]
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+# For the towers that have them.
+MORE_OF_A_TOWER = {"depth": 1, "num_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "global_head_dim": 16}
 LAYERS = 6  # Gemma's whole pattern
 
 
@@ -45,10 +53,20 @@ def shrunk(config):
     text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": tiny.VOCABULARY}
     if "layer_types" in text:
         text["layer_types"] = text["layer_types"][:LAYERS]
+    if "full_attn_idxs" in text:
+        text["full_attn_idxs"] = [index for index in text["full_attn_idxs"] if index < LAYERS]
+    if "activation_sparsity_pattern" in text:
+        text["activation_sparsity_pattern"] = text["activation_sparsity_pattern"][7 : 7 + LAYERS]
+    smaller = {"block_ff_dim": 96, "shared_intermediate_size": 48, "num_local_experts": 8, "num_kv_shared_layers": 1}
+    smaller |= {"vocab_size_per_layer_input": tiny.VOCABULARY, "mamba_n_heads": 4 * head // 64}
+    smaller |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    text |= {key: value for key, value in smaller.items() if key in text}
     for section in (config, text):
         section |= {key: tiny.IM_END for key in section if key.endswith(("_token_id", "_token_index"))}
-    if "vision_config" in config:
-        config["vision_config"] |= TOWER
+    if config["model_type"] == "gemma3n":  # its vision tower needs timm, and cannot be shrunk
+        return text | {"architectures": ["Gemma3nForCausalLM"]}
+    for tower in filter(None, [config.get("vision_config"), config.get("audio_config")]):
+        tower |= TOWER | {key: value for key, value in MORE_OF_A_TOWER.items() if key in tower}
     return config
 
 
@@ -124,11 +142,12 @@ def test_no_option_of_a_config_class_is_unknown(kind):
     import transformers
 
     defaults = transformers.AutoConfig.for_model(kind).to_dict()
-    defaults.get("text_config", defaults)["num_hidden_layers"] = 1
-    for key in ("layer_types", "no_rope_layers"):
-        section = defaults.get("text_config", defaults)
-        if section.get(key):
-            section[key] = section[key][:1]
+    section = defaults.get("text_config", defaults)
+    if section["model_type"] in tiny_hybrids.TYPES:  # their layers differ, so all stay
+        section |= {"num_experts": 2, "num_experts_per_tok": 1} if section.get("num_experts") else {}
+    else:
+        section["num_hidden_layers"] = 1
+        section |= {key: section[key][:1] for key in ("layer_types", "no_rope_layers") if section.get(key)}
     variants = [defaults | {key: True} for key, value in defaults.items() if not value]
     assert variants
     with warnings.catch_warnings():

@@ -47,11 +47,11 @@ def test_tiny_llamas(make, options):
     )
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", tiny.ALL_FAMILIES)
 def test_families(make, tmp_path, name):
     from transformers import AutoConfig
 
-    made, ids = make(**tiny.FAMILIES[name]), tiny.tokens(200)
+    made, ids = make(**tiny.ALL_FAMILIES[name]), tiny.tokens(200)
     expected = their_logits(made.checkpoint, ids)
     np.testing.assert_allclose(prefill_then_decode(made.bundle, ids), expected, atol=2e-3, rtol=0)
     # The same config, as today's transformers spells it.
