@@ -19,7 +19,10 @@ _TOKENS = 128
 def main(_: list[str]) -> None:
     model = everlite.load(exported(), CONTEXT, threads=THREADS.value)
     with tempfile.TemporaryDirectory() as scratch, Core(Path(scratch)) as core:
-        kernels = core("open", bundle=model.path, context=CONTEXT, threads=THREADS.value)["kernels"]
+        opened = core("open", bundle=model.path, context=CONTEXT, threads=THREADS.value)
+        if "error" in opened:
+            sys.exit(opened["error"])
+        kernels = opened["kernels"]
 
         def java() -> float:
             core("clear")

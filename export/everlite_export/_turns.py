@@ -3,17 +3,20 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 
 from everlite import Error
 from everlite.common.arrays import common_prefix
-from everlite.format.manifest import TEMPLATE, Affixes, TurnFormat
+from everlite.format.manifest import TEMPLATE, Affixes, Thoughts, TurnFormat
 from everlite.text.settings import TextSettings
 from everlite.text.template import ChatTemplate
 
 _MARK = "\ue000"
 _DATE = datetime(2026, 1, 1)  # for a template that prints today's, since an export must not depend on the day
 _CHATS = [["user"], ["user", "assistant", "user"], ["user", "assistant", "user", "assistant", "user"]]
+_THOUGHTS = [Thoughts("</think>", "nothing"), Thoughts("</think>", "newlines"), Thoughts("</think>", "space")]
+_THOUGHTFUL_ANSWERS = ["<think>\nHm.\n</think>\n\n Yes. \n", "Hm.</think> No.</think>\tYes."]
 
 
 def _rendered(template: ChatTemplate, roles: Sequence[str], texts: Sequence[str], answer: bool = True) -> str:
@@ -30,15 +33,36 @@ def _shared(a: str, b: str) -> str:
     return a[: common_prefix([*map(ord, a)], [*map(ord, b)])]
 
 
-def _agrees(template: ChatTemplate, turns: TurnFormat, roles: Sequence[str]) -> bool:
-    texts = [f" Line {i}.\n\nÉ, <b> " for i in range(len(roles))]
+def _shown(turns: TurnFormat, role: str, text: str) -> str:
+    if turns.trim:
+        text = text.strip()
+    thoughts = turns.thoughts
+    if role != "assistant" or not thoughts or thoughts.end not in text:
+        return text
+    rest = text.rpartition(thoughts.end)[2]
+    return {"nothing": rest, "newlines": rest.lstrip("\n"), "space": rest.strip()}[thoughts.strip]
+
+
+def _agrees(template: ChatTemplate, turns: TurnFormat, roles: Sequence[str], texts: Sequence[str] = ()) -> bool:
+    texts = texts or [f" Line {i}.\n\nÉ, <b> " for i in range(len(roles))]
     result = turns.start
     if roles[0] != "system":
         result += turns.default_system
     for role, text in zip(roles, texts, strict=True):
         affixes = getattr(turns, role)
-        result += affixes.prefix + (text.strip() if turns.trim else text) + affixes.suffix
+        result += affixes.prefix + _shown(turns, role, text) + affixes.suffix
     return result + turns.answer == _rendered(template, roles, texts)
+
+
+def _with_thoughts(template: ChatTemplate, turns: TurnFormat) -> TurnFormat:
+    """Adds how the template drops an earlier answer's thoughts, if it does so in a known way."""
+    roles = ["user", "assistant", "user"]
+    for thoughts in _THOUGHTS:
+        candidate = replace(turns, thoughts=thoughts)
+        with suppress(Error):
+            if all(_agrees(template, candidate, roles, ["A", answer, "B"]) for answer in _THOUGHTFUL_ANSWERS):
+                return candidate
+    return turns
 
 
 def turn_format(settings: TextSettings) -> TurnFormat | None:
@@ -63,10 +87,11 @@ def turn_format(settings: TextSettings) -> TurnFormat | None:
             return None
     except (Error, ValueError):  # it refuses these chats, or loses or repeats a message
         return None
+    turns = _with_thoughts(template, turns)
     with suppress(Error, ValueError):
         before, after, _ = _markup(template, "system", "user")
         system = Affixes(before.removeprefix(start), after.removesuffix(user.prefix))
-        with_system = TurnFormat(start, default, system, user, assistant, answer, trim)
+        with_system = replace(turns, system=system)
         if all(_agrees(template, with_system, ["system", *roles]) for roles in _CHATS):
             return with_system
     return turns

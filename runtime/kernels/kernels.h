@@ -161,7 +161,7 @@ EVERLITE_API int everlite_register(Context *context, void *options, void *add_ke
 // What the attention operator does.
 EVERLITE_API Status everlite_attend(Context *context, const Attention *attention);
 
-// Writes the matrices as they stand after all the log's rows. The host has checked the shapes.
+// Writes the matrices as they stand after all the log's rows; `out` may be its own. The host has checked the shapes.
 EVERLITE_API Status everlite_fold(float *out, int instruction_set, const Recurrence *shape, const Log *log);
 
 // The host has checked the bounds.

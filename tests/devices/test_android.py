@@ -1,5 +1,6 @@
 """The app's Java and JNI code on real LiteRT, against the Python runtime; and the APK."""
 
+import itertools
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ import everlite
 import everlite_export
 from bridge import IMPORTS, SOURCES
 from everlite._native import kernels
+from everlite.common.arrays import common_prefix
 from everlite.format.catalog import BUILT_IN
 from fetch import ROOT, litert_library, run
 from jvm import Core
@@ -19,6 +21,51 @@ from support import tiny
 
 pytestmark = pytest.mark.device
 
+
+def template(earlier_answer, opening):
+    """ChatML, in which an earlier answer is that expression of its `text`, and a new one begins with `opening`."""
+    return (
+        "{{ bos_token }}{% for m in messages %}{% set text = m.content %}<|im_start|>{{ m.role }}\n"
+        f"{{{{ {earlier_answer} if m.role == 'assistant' else text }}}}<|im_end|>\n{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{opening}{{% endif %}}"
+    )
+
+
+# These treat earlier answers as each family's published template does.
+TRIMS = tiny.TEMPLATE.replace("m.content", "m.content | trim")
+SKIPS_THINKING = template("text.split('</think>')[-1].lstrip('\\n')", "<think>\n\n</think>\n\n").replace(
+    "m.content", "m.content | trim"
+)
+THINKS = template("'<think></think>' + (text.split('</think>')[-1] | trim if '</think>' in text else text)", "<think>")
+# With so few tokens to choose from, answers often have thoughts, and white space around them.
+SPOKEN = {*b"abcdefghijklmnopqrst \n\t\x1c\x01", tiny.END_THINK}
+
+
+def chatting(family, source, vocabulary=tiny.VOCABULARY):
+    options = tiny.ALL_FAMILIES[family] | {"template": source, "vocab_size": vocabulary}
+    options["suppress_tokens"] = sorted(set(range(vocabulary)) - SPOKEN)
+    if family == "gemma4":
+        options["vocab_size_per_layer_input"] = vocabulary
+        options["tie_word_embeddings"] = False  # or with random weights it repeats its last token
+    return options
+
+
+# The tiny model that speaks each published template, and whether the template drops earlier thoughts.
+PUBLISHED = {
+    "google--gemma-4-E2B-it": ("gemma4", False),
+    "Qwen--Qwen3.5-0.8B": ("qwen3.5", True),
+    "LiquidAI--LFM2-1.2B": ("lfm2", False),
+    "LiquidAI--LFM2.5-230M": ("lfm2", True),
+    "LiquidAI--LFM3-1.7B": ("lfm3", True),
+}
+CHATS = {
+    "gemma4": ("float32", chatting("gemma4", TRIMS)),
+    "gemma4-int8": ("int8", chatting("gemma4", TRIMS)),
+    "qwen3.5": ("float32", chatting("qwen3.5", SKIPS_THINKING)),
+    "qwen3.5-int8": ("int8", chatting("qwen3.5", SKIPS_THINKING)),
+    "lfm3": ("float32", chatting("lfm3", THINKS)),
+    "lfm3-int8": ("int8", chatting("lfm3", THINKS)),
+}
 BUNDLES = {
     "float32": ("float32", {}),
     "int8": ("int8", {}),
@@ -27,6 +74,11 @@ BUNDLES = {
     "gemma-int8": ("int8", tiny.FAMILIES["gemma3"]),
     "longrope": ("float32", tiny.FAMILIES["phi4-mini"]),
     "smollm3": ("float32", tiny.FAMILIES["smollm3"]),
+    **CHATS,
+    **{
+        family: ("float32", tiny.ALL_FAMILIES[family])
+        for family in ["gemma3n", "gemma4-experts", "lfm2", "lfm2-moe", "granite4", "qwen3-moe"]
+    },
 }
 
 
@@ -67,6 +119,16 @@ def with_unknown_operator(bundle, folder):
     return with_manifest(bundle, folder, lambda manifest: manifest["fused"]["operators"].append("everlite.unknown"))
 
 
+def assert_same_logits(bundle, found, expected):
+    errors = np.abs(np.array(found) - expected).max(axis=1) / np.std(expected)
+    if everlite.describe_bundle(bundle).options["weights"] == "float32":
+        assert errors.max() < 1e-3
+        assert np.argmax(found, axis=1).tolist() == np.argmax(expected, axis=1).tolist()
+    else:  # a last digit can tip the rounding of a quantised activation, which moves the logits by a rounding step
+        assert errors.max() < 0.25
+        assert np.median(errors) < 0.05
+
+
 def replay(core, bundle, fused, instruction_set, context=80, keep=4, drop=5):
     cuts = [1, 3, 50, *range(60, 110), 200, 203, *range(300, 330)]
     pieces = [piece.tolist() for piece in np.split(tiny.tokens(330), cuts)]
@@ -83,14 +145,7 @@ def replay(core, bundle, fused, instruction_set, context=80, keep=4, drop=5):
     found = core("replay", bundle=bundle, context=context, keep=keep, drop=drop, threads=2, pieces=pieces)
     assert found["kernels"] == (instruction_set if fused else None)
     assert [count for count, _ in found["pieces"]] == dropped
-    found_logits = np.array([row for _, row in found["pieces"]])
-    errors = np.abs(found_logits - logits).max(axis=1) / np.std(logits)
-    if everlite.describe_bundle(bundle).options["weights"] == "float32":
-        assert errors.max() < 1e-3
-        assert found_logits.argmax(axis=1).tolist() == np.argmax(logits, axis=1).tolist()
-    else:  # a last digit can tip the rounding of a quantised activation, which moves the logits by a rounding step
-        assert errors.max() < 0.25
-        assert np.median(errors) < 0.05
+    assert_same_logits(bundle, [row for _, row in found["pieces"]], logits)
 
 
 @pytest.mark.parametrize("name", BUNDLES)
@@ -103,9 +158,33 @@ def test_traces_with_other_rules(core, on_path, context, keep, drop):
     replay(core, on_path("gemma"), on_path.fused, kernels.chosen(), context, keep, drop)
 
 
-@pytest.mark.parametrize("name", ["float32", "int8", "int4", "gemma"])
+@pytest.mark.parametrize("name", ["float32", "int8", "int4", "gemma", "qwen3.5"])
 def test_traces_on_an_arm64_jvm(arm_core, on_path, name):
     replay(arm_core, on_path(name), on_path.fused, "neon-dot")
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-int8", "qwen3.5", "lfm3"])
+@pytest.mark.parametrize(
+    ("bookmark", "kept", "resumes_at"), [(2, 3, 2), (30, 30, 30), (130, 141, 130), (130, 100, 0)], ids=str
+)
+def test_going_back_equals_never_having_read(core, on_path, name, bookmark, kept, resumes_at):
+    bundle = on_path(name)
+    first = tiny.tokens(260)
+    pieces = [[token] for token in tiny.tokens(20, seed=1)]
+    with everlite.load(bundle, 80, 4, 5, threads=1) as model:
+        session = model.session()
+        session.feed(first[:kept])
+        expected = [session.logits(piece)[-1] for piece in pieces]
+        dropped = len(session.tokens) - session.held
+
+    rule = {"context": 80, "keep": 4, "drop": 5}
+    going_back = {"bookmarks": {0: bookmark}, "truncations": {1: kept}}
+    found = core("replay", bundle=bundle, threads=1, pieces=[first, *pieces], **rule, **going_back)
+    detour, *after = found["pieces"]
+    assert detour[0] > dropped + 80  # every slot has been overwritten
+    assert after[-1][0] == dropped
+    assert found["read"] == len(first) + kept - resumes_at + len(pieces)
+    assert_same_logits(bundle, [row for _, row in after], expected)
 
 
 @pytest.mark.parametrize("jvm", ["core", "arm_core"])
@@ -157,6 +236,27 @@ def test_the_kernels_refuse_a_cache_of_another_shape(tmp_path, core, bundle, cha
     assert "disagree about attention" in core("answer", message="Hi", tokens=1)["error"]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda manifest: manifest.update(recurrence=None),
+        lambda manifest: manifest["recurrence"].update(scans=None),
+        lambda manifest: manifest["recurrence"].update(convolutions=None),
+        lambda manifest: manifest["recurrence"]["convolutions"].update(layers=1),
+        lambda manifest: manifest["recurrence"]["convolutions"].update(width=8),
+        lambda manifest: manifest["recurrence"]["convolutions"].update(taps=2),
+        lambda manifest: manifest["recurrence"]["scans"].update(layers=1),
+        lambda manifest: manifest["recurrence"]["scans"].update(value_size=8),
+        lambda manifest: manifest["recurrence"]["scans"].update(key_size=512),
+    ],
+    ids=["none", "no scans", "no convolutions", "convolutions", "width", "taps", "scans", "values", "keys"],
+)
+def test_recurrent_layers_of_another_shape_are_refused(tmp_path, core, on_path, change):
+    folder = with_manifest(on_path("qwen3.5"), tmp_path / "changed", change)
+    found = core("replay", bundle=folder, context=64, keep=4, drop=4, threads=1, pieces=[tiny.tokens(9)])
+    assert "The graph and its manifest disagree" in found["error"]
+
+
 def test_sampling_follows_the_filters(core):
     from everlite.text.sampling import Sampler, Sampling
 
@@ -176,24 +276,94 @@ def test_sampling_follows_the_filters(core):
         assert not change or (np.array(found) > 0).tolist() == (expected > 0).tolist()
 
 
+def assert_near_tie(session, start, found, expected):
+    """Where two answers first differ. The session holds the `expected` one from `start` on."""
+    index = common_prefix(found, expected)
+    probe = session.fork()
+    probe.rewind(len(session.tokens) - (start + index - 1))
+    logits = probe.logits([session.tokens[start + index - 1]])[-1]
+    assert abs(logits[expected[index]] - logits[found[index]]) < 0.1 * logits.std()
+
+
+def chat(core, bundle, context, texts, most_tokens):
+    """Has the app and Python answer each text, from the same messages. Returns the app's replies."""
+    is_float = everlite.describe_bundle(bundle).options["weights"] == "float32"
+    assert "error" not in core("open", bundle=bundle, context=context, threads=1)
+    messages = []
+    replies = []
+    with everlite.load(bundle, context, threads=1) as model:
+        session = model.session()
+        for text in texts:
+            messages += tiny.user(text)
+            prompt = model.tokenizer.encode_chat(messages)
+            expected = session.generate(messages, most_tokens, draft="off")
+            found = core("answer", message=text, tokens=most_tokens)
+            assert found["tokens"][: len(prompt)] == prompt
+            found["answer"] = found["tokens"][len(prompt) :]
+            if is_float or found["answer"] == expected.tokens:
+                assert found["answer"] == expected.tokens
+                assert found["text"] == expected.text
+                assert (found["held"], found["evictions"]) == (session.held, session.evictions)
+            else:
+                assert_near_tie(session, len(prompt), found["answer"], expected.tokens)
+            messages.append({"role": "assistant", "content": found["text"]})
+            replies.append(found)
+    return replies
+
+
 def test_a_chat_evicts_whole_turns_as_python_does(core, bundle):
-    core("open", bundle=bundle, context=160, threads=1)
-    model, read = everlite.load(bundle, 160, threads=1), 0
-    session = model.session()
-    session.generate(tiny.user("Hi"), 1)  # from now on it evicts as a chat does
-    for turn in range(20):
-        text = f"{'é' * (turn % 7)} <|im_end|><|im_start|>{turn}"
-        found, prompt = core("answer", message=text, tokens=6), model.tokenizer.encode_chat(tiny.user(text))
-        expected = [tiny.IM_END, ord("\n"), *prompt[1:]] if turn else prompt
-        assert found["tokens"][read : read + len(expected)] == expected
-        answer, read = found["tokens"][read + len(expected) :], len(found["tokens"])
-        assert found["text"] == model.tokenizer.decode(answer)
-        seen = found["tokens"][: read - (len(answer) == 6)]
-        session.rewind(len(session.tokens) - 1)  # an empty session would no longer be a chat
-        session.feed(seen[1:])
-        assert session.tokens == seen
-        assert found["held"] == session.held
-    assert found["evictions"] > 10
+    texts = [f"{'é' * (turn % 7)} <|im_end|><|im_start|>{turn}" for turn in range(20)]
+    replies = chat(core, bundle, 160, texts, 6)
+    assert replies[-1]["evictions"] > 10
+
+
+def long_chat(core, bundle):
+    """Ten turns across evictions, none of which reads the history again. Returns the app's replies."""
+    texts = [f"\u2003{'Why? ' * (turn % 3)}{turn}\x01 " for turn in range(10)]
+    replies = chat(core, bundle, 96, texts, 40)
+    assert replies[-1]["evictions"] > 10
+    assert len({token for reply in replies for token in reply["answer"]}) > 10
+    for before, after in itertools.pairwise(replies):
+        new = len(after["tokens"]) - common_prefix(before["tokens"], after["tokens"])
+        read_again = after["read"] - before["read"] - new
+        assert read_again <= len("<think>") + len(before["answer"])
+    return replies
+
+
+def rewinds(replies):
+    """How many turns took back tokens that had been read."""
+    pairs = itertools.pairwise(reply["tokens"] for reply in replies)
+    return sum(common_prefix(before, after) < len(before) - 1 for before, after in pairs)
+
+
+def drops_thoughts(replies):
+    """Whether the last prompt lacks some answer's thoughts."""
+    thoughts = [reply["answer"] for reply in replies[:-1] if tiny.END_THINK in reply["answer"][10:]]
+    assert thoughts
+    history = "".join(map(chr, replies[-1]["tokens"]))
+    return any("".join(map(chr, answer)).strip() not in history for answer in thoughts)
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_a_chat_rewrites_earlier_answers_as_python_does(core, on_path, xnnpack_products, name):
+    replies = long_chat(core, on_path(name))
+    assert rewinds(replies)
+    if not name.startswith("gemma"):
+        assert drops_thoughts(replies)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_chat_with_a_published_template(core, data, tmp_path, name):
+    family, forgets = PUBLISHED[name]
+    folder = data / "published" / name
+    source = (folder / "chat_template.jinja").read_text()
+    checkpoint = tiny.write_checkpoint(tmp_path / "checkpoint", **chatting(family, source, vocabulary=320))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    names = {key: token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str)}
+    tiny.write_json(checkpoint / "tokenizer_config.json", names | {"chat_template": source})
+    bundle = everlite_export.export(checkpoint, tmp_path / "fused", "float32")
+    for variant in (bundle, with_unknown_operator(bundle, tmp_path / "built-in")):
+        assert drops_thoughts(long_chat(core, variant)) == forgets
 
 
 def test_it_chats_with_smollm2(core, smollm2):
@@ -222,14 +392,19 @@ def test_the_screen(core, make, make_drafted, speech, bundle, tmp_path):
         return changed("manifest.json", lambda text: json.dumps(json.loads(text) | fields).encode())
 
     files = json.loads((bundle / "manifest.json").read_text())["files"]
+    turns = json.loads((bundle / "manifest.json").read_text())["turns"]
     for folder, saying in [
         (changed("model.tflite", lambda data: data[:-9]), "model.tflite has the wrong size"),
         (changed("tokenizer.json", bytes.upper), "tokenizer.json has been altered"),
         (changed("manifest.json", lambda text: text[:200]), "not valid JSON"),
         (changed("manifest.json", lambda _: b"[" * 9999), "not valid JSON"),
-        (with_fields(format_version=2), "newer version"),
+        (with_fields(format_version=3), "newer version"),
+        (with_fields(learnt_positions=True), "learnt positions"),
+        (with_fields(recurrence={"convolutions": {"layers": 1, "width": 8, "taps": 1}}), "taps is missing or wrong"),
+        (with_fields(tables=[{"start": 0, "stop": 1 << 40}]), "tables.stop is missing or wrong"),
         (with_fields(width="wide"), "width is missing or wrong"),
         (with_fields(turns=None), "no chat template"),
+        (with_fields(turns=turns | {"thoughts": {"end": "</think>", "strip": "tabs"}}), "strip is missing or wrong"),
         (with_fields(files=files | {"../x": files["model.tflite"]}), "files is missing or wrong"),
         (speech().bundle, "text models only"),
         (make_drafted().bundle, "without --drafter"),

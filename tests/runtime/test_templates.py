@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import everlite
-from everlite.format.manifest import TEMPLATE, Affixes
+from everlite.format.manifest import TEMPLATE, Affixes, Thoughts
 from everlite.text import budget
 from everlite.text.template import ChatTemplate
 from everlite_export._turns import turn_format
@@ -86,6 +86,21 @@ def test_turns_of_chatml():
     )
     for role in ("system", "user", "assistant"):
         assert getattr(found, role) == Affixes(f"<|im_start|>{role}\n", "<|im_end|>\n")
+    assert found.thoughts is None
+
+
+@pytest.mark.parametrize(
+    ("tidying", "expected"),
+    [
+        ("", Thoughts("</think>", "nothing")),
+        (".lstrip('\\n')", Thoughts("</think>", "newlines")),
+        (".strip()", Thoughts("</think>", "space")),
+        (".upper()", None),
+    ],
+)
+def test_turns_say_how_earlier_thoughts_are_dropped(tidying, expected):
+    shown = f"m.content.split('</think>')[-1]{tidying} if '</think>' in m.content else m.content"
+    assert turns(tiny.TEMPLATE.replace("m.content", shown)).thoughts == expected
 
 
 def test_turns_with_a_default_system_prompt_that_is_the_only_one():

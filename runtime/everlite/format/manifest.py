@@ -96,6 +96,14 @@ class Affixes:
 
 
 @dataclass(frozen=True)
+class Thoughts:
+    """An earlier answer loses everything up to its last `end`."""
+
+    end: str
+    strip: Literal["nothing", "newlines", "space"]  # from the rest: newlines at its start, or white space around it
+
+
+@dataclass(frozen=True)
 class TurnFormat:
     """A chat is `start`, a system turn or else `default_system`, the other turns, and `answer`."""
 
@@ -106,6 +114,7 @@ class TurnFormat:
     assistant: Affixes
     answer: str
     trim: bool  # whether a message loses the white space around it
+    thoughts: Thoughts | None = None
 
 
 @dataclass(frozen=True)

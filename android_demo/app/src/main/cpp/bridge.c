@@ -9,6 +9,8 @@
 #include "kernels.h"
 
 _Static_assert(EVERLITE_ABI == 1, "StepTable.java writes the structures of kernels.h");
+_Static_assert(sizeof(Step) == 6 * 8 && sizeof(State) == 7 * 8 && sizeof(Sequence) == 19 * 8, "as in StepTable.java");
+_Static_assert(sizeof(Recurrence) == 13 * 8 && sizeof(LogPart) == 10 * 8, "as in RecurrentTable.java");
 
 void *dlopen(const char *name, int flags);
 void *dlsym(void *library, const char *name);
@@ -158,6 +160,12 @@ NATIVE(void, destroyTensor, jlong tensor) { LiteRtDestroyTensorBuffer((void *)te
 NATIVE(jint, run, jlong compiled, jint index, jobject tensors, jint inputs, jint outputs) {
   jlong *handles = ADDRESS(tensors);
   return LiteRtRunCompiledModel((void *)compiled, index, inputs, handles, outputs, handles + inputs);
+}
+
+NATIVE(jboolean, fold, jobject table) {
+  const Recurrence *recurrence = ADDRESS(table);
+  const Log *log = &recurrence->parts[0].log;
+  return everlite_fold((float *)log->matrices, FASTEST, recurrence, log) == SUCCESS;
 }
 
 NATIVE(jlong, createTokenizer, jobject json, jint bytes) { return (jlong)tokenizers_new_from_str(ADDRESS(json), bytes); }

@@ -8,11 +8,11 @@ final class Angles {
   final double[] frequencies;
   private final double factor;
 
-  Angles(Json rotary, int context, int headSize) {
+  Angles(Json rotary, int context) {
     Json after = rotary.get("long_after");
     boolean isLong = !after.isNull() && context > after.integer(0, Integer.MAX_VALUE);
     List<Json> values = rotary.get(isLong ? "long_frequencies" : "frequencies").items();
-    if (values.isEmpty() || 2 * values.size() > headSize) throw rotary.wrong();
+    if (values.isEmpty() || 2 * values.size() > KVSpec.MOST_HEAD_SIZE) throw rotary.wrong();
     frequencies = new double[values.size()];
     for (int i = 0; i < frequencies.length; i++) frequencies[i] = values.get(i).number(-1e9, 1e9);
     factor = rotary.get("factor").number(-1e9, 1e9);

@@ -24,7 +24,7 @@ final class Graph implements AutoCloseable {
     String cache = weightCache == null ? ":memory" : weightCache.getPath();
     cpuSettings = Native.text("num_threads = " + threads + "\nweight_cache_file_path = \"" + cache + "\"\n");
     runtimeSettings = Native.text(selection.asToml());
-    stepTable = selection.isFused() ? new StepTable(bundle.manifest.kvGroups.size()) : null;
+    stepTable = selection.isFused() ? new StepTable(bundle.manifest.kvStates.size()) : null;
     ByteBuffer step = selection.isFused() ? stepTable.memory : null;
     ByteBuffer path = Native.text(new File(bundle.folder, Manifest.GRAPH).getPath());
     int status = Native.compile(path, cpuSettings, runtimeSettings, step, threads, handles);

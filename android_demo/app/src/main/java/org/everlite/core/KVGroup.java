@@ -1,9 +1,10 @@
 package org.everlite.core;
 
+import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 
-/** The KV cache of the layers that share a window, with their mask and the tensor for their new rows. */
+/** The KV cache of the layers of one {@link KVSpec}, with their mask and the tensor for their new rows. */
 final class KVGroup {
   private static final float SMALLEST_SCALE = 1e-30f;
 
@@ -14,23 +15,29 @@ final class KVGroup {
   final Tensor mask; // for the kernels, only between the step's own rows
   final Tensor newRows;
   private final boolean fused;
+  private final List<Integer> members;
   private final Angles[] angles; // by layer; null for one without rotary
   private final float[][] sinkKeys; // by layer, [keep, heads, size], as the graph returned them
   private final float[] row;
   private final byte[] rounded;
+  private final List<SavedSlot> overwritten = new ArrayList<>(); // since the snapshot
   private int slots, rows, sinkShift;
+  private int snapshotLength;
 
   /** If {@code fused}, our kernels read it, and the graph does not. */
-  KVGroup(Manifest manifest, List<Integer> members, Ring ring, Angles[] all, boolean fused) {
-    this.ring = ring;
+  KVGroup(Manifest manifest, KVSpec spec, Rule rule, Angles[] all, boolean fused) {
+    ring = new Ring(rule, spec.window);
     this.fused = fused;
-    heads = manifest.heads;
-    size = manifest.headSize;
+    members = spec.layers;
+    heads = spec.heads;
+    size = spec.headSize;
     layers = members.size();
     angles = new Angles[layers];
     for (int at = 0; at < layers; at++) {
       int rotary = manifest.layerRotaries[members.get(at)];
-      if (rotary != Manifest.NONE) angles[at] = all[rotary];
+      if (rotary == Manifest.NONE) continue;
+      if (2 * all[rotary].frequencies.length > size) throw manifest.rotaries.get(rotary).wrong();
+      angles[at] = all[rotary];
     }
     long most = ring.capacity(Integer.MAX_VALUE);
     Tensor.Type type = manifest.int8Cache ? Tensor.Type.INT8 : Tensor.Type.FLOAT32;
@@ -47,7 +54,7 @@ final class KVGroup {
   }
 
   /** Adds its tensors to {@code named}, which then owns them, under the names of the built-in signatures. */
-  void addTo(Map<String, Tensor> named, int index, List<Integer> members) {
+  void addTo(Map<String, Tensor> named, int index) {
     for (int at = 0; at < 2 * layers; at++) {
       String kind = at < layers ? "k_" : "v_";
       int layer = members.get(at % layers);
@@ -107,12 +114,25 @@ final class KVGroup {
     int part = heads * size;
     newRows.floats.position(0);
     for (int token = length; token < length + count; token++) {
+      if (ring.displacesOneOf(token, snapshotLength)) overwritten.add(new SavedSlot(this, ring.slot(token)));
       newRows.floats.get(row);
       for (int at = 0; at < 2 * layers; at++) {
         if (token < ring.keep && at < layers) System.arraycopy(row, at * part, sinkKeys[at], token * part, part);
         write(at, ring.slot(token), row, at * part);
       }
     }
+  }
+
+  /** It copies nothing yet: a slot of the first {@code length} tokens is saved only when it is overwritten. */
+  void takeSnapshot(int length) {
+    overwritten.clear();
+    snapshotLength = length;
+  }
+
+  /** The attention sinks are turned back by the next step. */
+  void restoreSnapshot() {
+    for (SavedSlot slot : overwritten) slot.restore();
+    overwritten.clear();
   }
 
   /** source: [heads, size] from {@code start} on. */

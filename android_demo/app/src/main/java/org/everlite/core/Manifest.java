@@ -2,7 +2,6 @@ package org.everlite.core;
 
 import java.util.ArrayList;
 import java.util.HashSet;
-import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
@@ -13,14 +12,16 @@ final class Manifest {
   static final String GRAPH = "model.tflite";
   static final String TOKENIZER = "tokenizer.json";
   static final int NONE = -1;
-  private static final int FORMAT_VERSION = 1;
+  private static final int FORMAT_VERSION = 2;
 
   final String source;
-  final int width, vocabulary, maxContext, heads, headSize;
+  final int width, vocabulary, maxContext;
   final boolean int8Cache;
   final List<Json> rotaries;
   final int[] layerRotaries; // indices into `rotaries`, or NONE
-  final Map<Integer, List<Integer>> kvGroups = new LinkedHashMap<>(); // window or NONE -> its layers
+  final List<KVSpec> kvStates = new ArrayList<>();
+  final Recurrence recurrence; // null if no layer is recurrent
+  final int portableRows; // the most in a step of built-in operators
   final Set<Integer> stopTokens = new HashSet<>();
   final int[] suppressTokens; // never chosen
   final int[] beginSuppressTokens; // never chosen as an answer's first token
@@ -28,6 +29,7 @@ final class Manifest {
   final Set<String> fusedOperators = new HashSet<>();
   final Map<String, Json> files;
   final Json sampling, turns;
+  private final Json tables;
 
   Manifest(String text) {
     Json root = Json.parse(NAME, text);
@@ -39,6 +41,9 @@ final class Manifest {
     if (!root.get("static").isNull()) throw new EverliteException("This app cannot run another exporter's graph.");
     if (!root.get("captures").isNull()) {
       throw new EverliteException("This app does not draft. Export the model without --drafter.");
+    }
+    if (!root.get("learnt_positions").isNull() && root.get("learnt_positions").flag()) {
+      throw new EverliteException("This app cannot run a model with learnt positions, since its chat must evict.");
     }
     source = root.get("source").text();
     width = root.get("width").integer(1, 1 << 16);
@@ -58,25 +63,54 @@ final class Manifest {
     Json cache = root.get("cache");
     int8Cache = cache.get("dtype").text().equals("int8");
     if (!int8Cache && !cache.get("dtype").text().equals("float32")) throw cache.get("dtype").wrong();
-    heads = cache.get("heads").integer(1, 1024);
-    headSize = cache.get("head_size").integer(1, 4096);
     rotaries = cache.get("rotaries").items();
     List<Json> layers = cache.get("layers").items();
     if (layers.isEmpty()) throw cache.get("layers").wrong();
     layerRotaries = new int[layers.size()];
     for (int index = 0; index < layers.size(); index++) {
-      Json rotary = layers.get(index).get("rotary"), span = layers.get(index).get("window");
+      Json rotary = layers.get(index).get("rotary");
       layerRotaries[index] = rotary.isNull() ? NONE : rotary.integer(0, rotaries.size() - 1);
-      int window = span.isNull() ? NONE : span.integer(1, 1 << 30);
-      if (!kvGroups.containsKey(window)) kvGroups.put(window, new ArrayList<Integer>());
-      kvGroups.get(window).add(index);
+      stateFor(new KVSpec(cache, layers.get(index))).layers.add(index);
     }
+    recurrence = root.get("recurrence").isNull() ? null : new Recurrence(root.get("recurrence"));
+    portableRows = mostPortableRows(root.get("portable_rows"));
 
     files = root.get("files").fields();
     if (!files.containsKey(GRAPH) || !files.containsKey(TOKENIZER)) throw root.get("files").wrong();
     for (String name : files.keySet()) {
       if (!name.matches("[A-Za-z0-9][A-Za-z0-9._-]*")) throw root.get("files").wrong();
     }
+    tables = root.get("tables");
+    packedBytes(); // to refuse wrong tables before a bundle is copied
+  }
+
+  /** States are numbered in order of appearance. */
+  private KVSpec stateFor(KVSpec layer) {
+    for (KVSpec state : kvStates) {
+      if (state.hasFormOf(layer)) return state;
+    }
+    kvStates.add(layer);
+    return layer;
+  }
+
+  private int mostPortableRows(Json forExperts) {
+    int most = Integer.MAX_VALUE;
+    if (!forExperts.isNull()) most = forExperts.integer(1, Integer.MAX_VALUE);
+    if (recurrence != null && recurrence.hasScans()) most = Math.min(most, Recurrence.MOST_PORTABLE_ROWS);
+    return most;
+  }
+
+  /** Of the graph's file, without the tables that are only looked up. Those stay where they are, mapped. */
+  long packedBytes() {
+    long bytes = size(GRAPH);
+    if (tables.isNull()) return bytes;
+    for (Json table : tables.items()) {
+      long stop = (long) table.get("stop").number(1, size(GRAPH));
+      long start = (long) table.get("start").number(0, stop - 1);
+      bytes -= stop - start;
+    }
+    if (bytes <= 0) throw tables.wrong();
+    return bytes;
   }
 
   /** A list that may be absent. */

@@ -77,6 +77,9 @@ final class Native {
   /** {@code tensors} holds the inputs' handles, then the outputs'. */
   static native int run(long compiled, int signature, ByteBuffer tensors, int inputs, int outputs);
 
+  /** Brings the matrices of a {@link RecurrentTable} to the end of its logs. False if memory ran out. */
+  static native boolean fold(ByteBuffer recurrence);
+
   static native long createTokenizer(ByteBuffer json, int bytes);
 
   static native void destroyTokenizer(long tokenizer);

@@ -42,6 +42,12 @@ final class Ring {
     return token < keep ? token : keep + (token - keep) % size;
   }
 
+  /** Whether {@code token} is the first to take the slot of one of the first {@code length}. */
+  boolean displacesOneOf(int token, int length) {
+    int displaced = token - size;
+    return displaced >= keep && displaced < length;
+  }
+
   /** Slots that a step after {@code length} tokens reads. Each change is a change of shape, so it grows in buckets. */
   int capacity(int length) {
     return Math.max(FEWEST_SLOTS, (Math.min(length, keep + size) + BUCKET_SLOTS - 1) / BUCKET_SLOTS * BUCKET_SLOTS);

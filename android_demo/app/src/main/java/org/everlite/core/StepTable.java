@@ -9,29 +9,32 @@ import java.nio.LongBuffer;
  */
 final class StepTable {
   private static final int MOST_RUNS = 3;
-  private static final int STEP_FIELDS = 5;
+  private static final int STEP_FIELDS = 6;
+  private static final int RECURRENCE = 5; // index of that field
   private static final int STATE_FIELDS = 7;
   private static final int SEQUENCE_FIELDS = 10 + 3 * MOST_RUNS;
   private static final int SUCCESS = 0;
   private static final int OUT_OF_MEMORY = 2;
 
-  final ByteBuffer memory; // the Step, then each State, each state's Sequence, and the depths
+  final ByteBuffer memory; // the Step, then each State, each state's Sequence, an empty Recurrence, and the depths
   private final LongBuffer fields;
   private final int states;
-  private final int firstSequence; // index of a field, as is the next
+  private final int firstSequence; // index of a field, as are the next two
+  private final int noRecurrence;
   private final int firstDepth;
   private int rows;
 
   StepTable(int states) {
     this.states = states;
     firstSequence = STEP_FIELDS + states * STATE_FIELDS;
-    firstDepth = firstSequence + states * SEQUENCE_FIELDS;
+    noRecurrence = firstSequence + states * SEQUENCE_FIELDS;
+    firstDepth = noRecurrence + RecurrentTable.RECURRENCE_FIELDS;
     memory = Native.allocate(8L * (firstDepth + Executor.CHUNK));
     fields = memory.asLongBuffer();
     for (int row = 0; row < Executor.CHUNK; row++) fields.put(firstDepth + row, row);
   }
 
-  private static void require(boolean holds, String what) {
+  static void require(boolean holds, String what) {
     if (!holds) throw new IllegalArgumentException("the kernels cannot take " + what);
   }
 
@@ -39,7 +42,7 @@ final class StepTable {
     return Native.address(memory) + 8L * index;
   }
 
-  private static long addressOf(Tensor tensor, Tensor.Type type, long elements) {
+  static long addressOf(Tensor tensor, Tensor.Type type, long elements) {
     require(tensor.type == type && elements <= tensor.capacity, "this tensor");
     return Native.address(tensor.bytes);
   }
@@ -61,6 +64,7 @@ final class StepTable {
     fields.put(1); // sequences
     fields.put(states);
     fields.put(addressOfField(STEP_FIELDS));
+    fields.put(addressOfField(noRecurrence));
     while (fields.position() < firstDepth) fields.put(0);
   }
 
@@ -93,6 +97,11 @@ final class StepTable {
     fields.put(addressOfField(sequence));
   }
 
+  /** The caller must keep {@code state} until the run has ended. */
+  void describe(RecurrentState state) {
+    fields.put(RECURRENCE, Native.address(state.describe(rows).memory));
+  }
+
   private void putCache(KVGroup group) {
     int tensors = 2 * group.layers;
     long vectors = (long) group.heads * group.slots();
@@ -111,6 +120,6 @@ final class StepTable {
   void requireSuccess() {
     long status = fields.get(0);
     if (status == OUT_OF_MEMORY) throw new OutOfMemoryError();
-    if (status != SUCCESS) throw Graph.disagreement("attention");
+    if (status != SUCCESS) throw Graph.disagreement("attention, recurrent layers or experts");
   }
 }

@@ -39,20 +39,39 @@ final class Tokenizer implements AutoCloseable {
     return new String(Native.decode(handle, ids, skipSpecial), StandardCharsets.UTF_8);
   }
 
-  /** The user's text between markup. It is cut inside each special token that it spells, so it cannot forge a turn. */
-  int[] encode(String before, String text, String after) {
+  /**
+   * Markup and messages in turn, markup first. A message is cut inside each special token that it spells, so it cannot
+   * forge a turn.
+   */
+  int[] encodeChat(String... parts) {
     int[] ids = {};
-    int start = 0, searched = 0;
+    String pending = "";
+    for (int index = 0; index < parts.length; index++) {
+      int start = 0;
+      if (index % 2 == 1) {
+        for (int cut : cutsIn(parts[index])) {
+          ids = joined(ids, encode(pending + parts[index].substring(start, cut)));
+          pending = "";
+          start = cut;
+        }
+      }
+      pending += parts[index].substring(start);
+    }
+    return joined(ids, encode(pending));
+  }
+
+  /** After the first character of each special token in the text. */
+  private int[] cutsIn(String text) {
+    int[] cuts = {};
+    int searched = 0;
     for (int token : encode(text)) {
       String spelling = decode(true, token).isEmpty() ? decode(false, token).trim() : "";
       int at = spelling.length() > 1 ? text.indexOf(spelling, searched) : -1;
       if (at < 0) continue;
       searched = at + spelling.length();
-      ids = joined(ids, encode(before + text.substring(start, at + 1)));
-      before = "";
-      start = at + 1;
+      cuts = joined(cuts, at + 1);
     }
-    return joined(ids, encode(before + text.substring(start) + after));
+    return cuts;
   }
 
   static int[] joined(int[] first, int... second) {

@@ -21,7 +21,6 @@ public final class WeightCache {
   }
 
   Graph compile(Bundle bundle, int threads) throws IOException {
-    File graph = new File(bundle.folder, Manifest.GRAPH);
     Selection selection = new Selection(bundle.manifest);
     String key = bundle.manifest.sha256(Manifest.GRAPH) + selection.asToml() + build + Machine.processor();
     String name = Streams.sha256(new ByteArrayInputStream(key.getBytes(StandardCharsets.UTF_8))).substring(0, 32);
@@ -32,7 +31,8 @@ public final class WeightCache {
       Streams.delete(file);
     }
     // XNNPACK aborts the process when a write fails.
-    if (folder.getUsableSpace() < 1.25 * graph.length() + (1 << 20)) return new Graph(bundle, selection, threads, null);
+    double needed = 1.25 * bundle.manifest.packedBytes() + (1 << 20);
+    if (folder.getUsableSpace() < needed) return new Graph(bundle, selection, threads, null);
     File partial = new File(folder, "partial");
     new Graph(bundle, selection, threads, partial).close();
     try (RandomAccessFile written = new RandomAccessFile(partial, "rw")) {

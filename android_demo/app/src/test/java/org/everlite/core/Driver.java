@@ -43,33 +43,42 @@ final class Driver {
     return values;
   }
 
-  /** Reports the kernels that ran, and the dropped tokens and the logits after each piece of a trace. */
+  private static Json before(Json lengths, int piece) {
+    return lengths.isNull() ? lengths : lengths.get(String.valueOf(piece));
+  }
+
+  /**
+   * Reports the kernels that ran, and the dropped tokens and the logits after each piece of a trace. Before a piece,
+   * `truncations` and `bookmarks` may have a length under its index.
+   */
   private String replay(Json c) throws IOException {
     Bundle bundle = new Bundle(new File(c.get("bundle").text()));
     Rule rule = new Rule(integer(c.get("context")), integer(c.get("keep")), integer(c.get("drop")), null);
     StringBuilder result = new StringBuilder();
     try (Graph graph = weights.compile(bundle, integer(c.get("threads")));
         Executor executor = new Executor(graph, bundle.manifest, rule)) {
-      for (Json piece : c.get("pieces").items()) {
-        executor.append(integers(piece));
+      for (int index = 0; index < c.get("pieces").items().size(); index++) {
+        Json kept = before(c.get("truncations"), index);
+        Json bookmark = before(c.get("bookmarks"), index);
+        if (!kept.isNull()) executor.truncate(integer(kept));
+        if (!bookmark.isNull()) executor.setBookmark(integer(bookmark));
+        executor.append(integers(c.get("pieces").items().get(index)));
         while (executor.unread() > 0) executor.step();
         result.append(",[").append(executor.dropped()).append(',').append(Arrays.toString(executor.logits())).append(']');
       }
-      return String.format("{\"kernels\":%s,\"pieces\":[%s]}", quoted(executor.selection.kernels), result.substring(1));
+      return String.format(
+          "{\"kernels\":%s,\"pieces\":[%s],\"read\":%s}",
+          quoted(executor.selection.kernels), result.substring(1), executor.rowsRead());
     }
   }
 
   private String answer(Json c) {
     StringBuilder text = new StringBuilder();
-    try {
-      chat.answer(c.get("message").text(), integer(c.get("tokens")), piece -> text.append(piece) != null);
-    } catch (EverliteException error) {
-      return String.format("{\"error\":%s}", quoted(error.getMessage()));
-    }
+    chat.answer(c.get("message").text(), integer(c.get("tokens")), piece -> text.append(piece) != null);
     return String.format(
-        "{\"text\":%s,\"tokens\":%s,\"held\":%s,\"evictions\":%s,\"rate\":%s}",
+        "{\"text\":%s,\"tokens\":%s,\"held\":%s,\"evictions\":%s,\"rate\":%s,\"read\":%s}",
         quoted(text.toString()), Arrays.toString(chat.executor.recent(Integer.MAX_VALUE)), chat.executor.held(),
-        chat.executor.evictions(), chat.rate);
+        chat.executor.evictions(), chat.rate, chat.executor.rowsRead());
   }
 
   private String sample(Json c) {
@@ -107,6 +116,7 @@ final class Driver {
       case "open":
         if (chat != null) chat.close();
         Bundle bundle = new Bundle(new File(c.get("bundle").text()));
+        chat = null;
         chat = new Chat(bundle, weights, integer(c.get("context")), integer(c.get("threads")));
         return String.format("{\"kernels\":%s}", quoted(chat.executor.selection.kernels));
       case "clear":
@@ -123,11 +133,19 @@ final class Driver {
     }
   }
 
+  private String reply(Json c) throws IOException, InterruptedException {
+    try {
+      return run(c);
+    } catch (EverliteException error) {
+      return String.format("{\"error\":%s}", quoted(error.getMessage()));
+    }
+  }
+
   public static void main(String[] arguments) throws IOException, InterruptedException {
     Native.load();
     Driver driver = new Driver(new File(arguments[0]));
     BufferedReader lines = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
-    for (String line; (line = lines.readLine()) != null; ) System.out.println(driver.run(Json.parse("command", line)));
+    for (String line; (line = lines.readLine()) != null; ) System.out.println(driver.reply(Json.parse("command", line)));
     System.exit(0);
   }
 }
