@@ -1,27 +1,8 @@
-// The kernels as LiteRT custom operators. The structures are those of litert_custom_op_kernel.h and litert_layout.h.
+// The kernels as LiteRT custom operators.
 
-#include "context.h"
+#include "litert.h"
+
 #include "system.h"
-
-enum { RANK_BITS = 0x7f };
-
-typedef struct {
-  uint32_t rank;  // the bit after RANK_BITS says whether there are strides
-  int32_t dimensions[8];
-  uint32_t strides[8];
-} Layout;
-
-struct TensorType {
-  int32_t element;
-  Layout layout;
-};
-
-typedef struct {
-  int (*init)(void *binding, const void *options, size_t bytes);
-  int (*get_output_layouts)(void *binding, size_t inputs, const Layout *input_layouts, size_t outputs, Layout *layouts);
-  int (*run)(void *binding, size_t input_count, void *const *inputs, size_t output_count, void **outputs);
-  int (*destroy)(void *binding);
-} Kernel;
 
 static const Operator *const OPERATORS[MOST_OPERATORS] = {&ATTENTION, &LINEAR, &CONVOLUTION, &SCAN, &EXPERTS};
 
@@ -85,6 +66,7 @@ Status everlite_run(Context *context, const char *name, const Tensor *inputs, in
 
 int everlite_register(Context *context, void *options, void *add_kernel, void *get_memory, void *get_type) {
   static const Kernel KERNEL = {init, get_layouts, run, destroy};
+  static const Kernel DELTA_UPDATE = {init, delta_update_layouts, delta_update_run, destroy};
   int (*add)(void *options, const char *name, int version, const Kernel *kernel, void *binding) = add_kernel;
   context->get_memory = get_memory;
   context->get_type = get_type;
@@ -93,5 +75,5 @@ int everlite_register(Context *context, void *options, void *add_kernel, void *g
     int status = add(options, OPERATORS[index]->name, 1, &KERNEL, &context->bindings[index]);
     if (status) return status;
   }
-  return 0;
+  return add(options, "gated_delta_update", 1, &DELTA_UPDATE, context);
 }

@@ -148,8 +148,11 @@ def _rename(old, new):
     [
         (lambda graphs: graphs.pop(), "no decode signature"),
         (lambda graphs: graphs.pop(0), "no prefill signature"),
-        (_rename("kv_cache_v_1", "kv_cache_r_1"), r"recurrent state \(kv_cache_r_1\)"),
-        (_rename("mask", "param_tensor"), "param_tensor, which is not supported"),
+        (_rename("kv_cache_v_1", "kv_cache_r_1"), "for every layer"),
+        (_rename("kv_cache_v_1", "kv_cache_x_1"), "kv_cache_x_1, which is not supported"),
+        (_rename("mask", "param_tensor"), "param_tensor is misshapen"),
+        (_rename("mask", "local_mask"), "no metadata gives its sliding layers"),
+        (_rename("mask", "per_layer_embeddings"), "no per-layer embedder"),
         (_rename("kv_cache_v_1", "kv_cache_v_7"), "for every layer"),
         (_rename("logits", "hidden"), "return its logits"),
         (lambda graphs: graphs[0].outputs.pop(), "does not update its own cache"),

@@ -35,8 +35,9 @@ def capture(engine: Engine, history: History, sequence: Sequence) -> tuple[Heade
     if snapshot:
         arrays |= {SNAPSHOT + name: view for name, view in snapshot.export().items()}
     manifest = engine.manifest
+    is_recurrent = manifest.recurrence or (manifest.static and manifest.static.recurrent)
     header = Header(
-        format_version=2 if manifest.recurrence else 1,
+        format_version=2 if is_recurrent else 1,
         model=f"{manifest.source} ({manifest.options.get('weights')})",
         graph_sha256=manifest.files[GRAPH].sha256,
         context=engine.rule.context,

@@ -1,4 +1,4 @@
-"""Runs a graph in LiteRT-LM's contract. One buffer is bound as both the input and the output of each cache."""
+"""Runs a graph in LiteRT-LM's contract. A cache of full length is bound as both its input and its output."""
 
 import weakref
 from collections import abc
@@ -6,6 +6,8 @@ from collections import abc
 import numpy as np
 
 from everlite._backends.backend import Backend, Capabilities, Outcome, Step
+from everlite._backends.static_inputs import Buffers, Embedder
+from everlite._backends.static_rings import RingBuffers
 from everlite._backends.static_state import Slots, StaticState
 from everlite._native.litert import Call, CompiledModel, Tensors
 from everlite._state.eviction import Rule
@@ -13,16 +15,11 @@ from everlite._state.sequence import Sequence
 from everlite.common.arrays import Array
 from everlite.common.errors import Error
 from everlite.format.rotary import Angles
-from everlite.format.static import Port, StaticGraph
+from everlite.format.static import StaticGraph
 
-_MASK_VALUES = {"float32": -0.7 * float(np.finfo(np.float32).max), "float16": -45824.0}  # as LiteRT-LM has them
 _PROBE_SLOT = 13
 _FEW_ROWS = 3  # so few go quicker one at a time than padded
 _MOST_ROWS = 256  # a longer chunk is used only where the graph has none shorter
-
-
-def port_tensor(port: Port) -> Tensors:
-    return Tensors.zeros([port.name], port.shape, port.dtype)
 
 
 def _static_state(sequence: Sequence) -> StaticState:
@@ -31,35 +28,23 @@ def _static_state(sequence: Sequence) -> StaticState:
     return state
 
 
-class Embedder:
-    """A graph of its own that looks up one token at a time."""
-
-    def __init__(self, model: CompiledModel, signatures: dict[str, list[Port]]) -> None:
-        self.model = model
-        name, (token, embedding) = next(iter(signatures.items()))
-        self._token = port_tensor(token)
-        self._embedding = port_tensor(embedding)
-        self._call = model.bind(name, [self._token, self._embedding])
-
-    def __call__(self, token: int) -> Array:
-        self._token.stack[...] = token
-        self._call()
-        return self._embedding.stack.reshape(-1)
-
-
 class StaticBackend(Backend):
     capabilities = Capabilities(batch_rows=(1,), tree_masks=False, hidden_states=False, logits_of_all_rows=False)
 
-    def __init__(self, model: CompiledModel, graph: StaticGraph, embedder: Embedder | None) -> None:
+    def __init__(self, model: CompiledModel, graph: StaticGraph, embedders: dict[str, Embedder]) -> None:
         self.model = model
+        self.selection = model.selection
         self._graph = graph
-        self._embedder = embedder
+        self._embedders = embedders
         self._names = {signature.rows: name for name, signature in graph.signatures.items()} | {1: "decode"}
-        self._buffers: dict[str, dict[str, Tensors]] = {}  # by signature, and then by role
-        for name, signature in graph.signatures.items():
-            ports = signature.inputs | {port.name: port for port in signature.outputs}
-            self._buffers[name] = {role: port_tensor(port) for role, port in ports.items()}
-        self._calls: weakref.WeakKeyDictionary[Slots, dict[str, Call]] = weakref.WeakKeyDictionary()
+        self._buffers = {name: Buffers(graph, signature, embedders) for name, signature in graph.signatures.items()}
+        self._rings = RingBuffers(graph, graph.rings) if graph.rings else None
+        # By the signature, and the copies of the recurrent state that it reads and writes.
+        self._calls: weakref.WeakKeyDictionary[Slots, dict[tuple[str, int, int], Call]] = weakref.WeakKeyDictionary()
+        self._pad_token: int | None = None  # set if a chunk takes that token for padding wherever it stands
+        self._can_pad = True
+        if graph.prefills and not graph.embedder and (graph.recurrent or graph.rings):
+            self._probe_padding()
         if graph.rotary:
             self._check_rotary()
 
@@ -78,14 +63,15 @@ class StaticBackend(Backend):
         if progress.dropped and slot < state.rule.keep:
             start = slot
             stop = state.rule.keep
-        count = self._chunk(slot, stop - start)
-        self._run(state.slots, sequence.tokens[start : start + count], slot)
+        count = self._chunk(slot, stop - start, sequence.tokens[start:stop])
+        self._run(state, sequence.tokens[start : start + count], slot)
         state.commit(count)
         return count
 
     def most_rows(self, sequence: Sequence, wanted: int, limit: int) -> int:
         """The graph decides, since a padded chunk costs as much as a full one."""
-        return self._chunk(_static_state(sequence).filled, wanted)
+        start = sequence.progress.length
+        return self._chunk(_static_state(sequence).filled, wanted, sequence.tokens[start : start + wanted])
 
     def run(self, steps: list[Step]) -> list[Outcome]:
         """One sequence after another."""
@@ -93,7 +79,7 @@ class StaticBackend(Backend):
         outcomes = []
         for step in steps:
             state = _static_state(step.sequence)
-            arrays = self._run(state.slots, step.tokens, state.filled)
+            arrays = self._run(state, step.tokens, state.filled)
             logits = nothing
             if step.outputs:
                 logits = arrays["logits"][0].astype(np.float32)
@@ -102,46 +88,70 @@ class StaticBackend(Backend):
 
     def close(self) -> None:
         self.model.close()
-        if self._embedder:
-            self._embedder.model.close()
+        for embedder in self._embedders.values():
+            embedder.model.close()
 
     def _sizes(self, slot: int) -> list[int]:
         """A padded chunk is written whole, and one that ran past the end would be moved back over live slots."""
         return [1, *(rows for rows in self._graph.prefills if slot + rows <= self._graph.length)]
 
-    def _chunk(self, slot: int, wanted: int) -> int:
+    def _chunk(self, slot: int, wanted: int, tokens: abc.Sequence[int]) -> int:
+        """How many of the `wanted` rows go into one call. `tokens` are theirs."""
+        if self._pad_token in tokens:  # a real one must go alone
+            wanted = tokens.index(self._pad_token)
         if wanted <= _FEW_ROWS:
             return 1
         sizes = self._sizes(slot)
+        if not self._can_pad:
+            return max(rows for rows in sizes if rows <= wanted)
         size = next((rows for rows in sizes if rows >= min(wanted, _MOST_ROWS)), sizes[-1])
         return min(wanted, size)
 
-    def _run(self, slots: Slots, tokens: abc.Sequence[int], slot: int, first_seen: int = 0) -> dict[str, Array]:
-        count = len(tokens)
-        rows = next(rows for rows in self._sizes(slot) if rows >= count)
+    def _run(self, state: StaticState, tokens: abc.Sequence[int], slot: int, first_seen: int = 0) -> dict[str, Array]:
+        rows = next(rows for rows in self._sizes(slot) if rows >= len(tokens))
         name = self._names[rows]
-        arrays = {role: tensors.stack[0] for role, tensors in self._buffers[name].items()}
-        padding = [0] * (rows - count)
-        arrays["positions"].reshape(-1)[:] = [*range(slot, slot + count), *padding]
-        if "tokens" in arrays:
-            arrays["tokens"].reshape(-1)[:] = [*tokens, *padding]
-        if self._embedder:
-            for row, token in enumerate(tokens):
-                arrays["embeddings"][0, row] = self._embedder(token)
-        if "mask" in arrays:
-            mask = arrays["mask"][0, 0]
-            mask[...] = _MASK_VALUES.get(mask.dtype.name, False)
-            for row in range(count):
-                mask[row, first_seen : slot + row + 1] = mask.dtype == bool
-        self._bind(name, slots)()
-        return arrays
+        self._buffers[name].fill(tokens, slot, first_seen)
+        call = self._bind(name, state)
+        if self._rings:
+            self._rings.before_step(state.slots, slot)
+        call()
+        if self._rings:
+            self._rings.after_step(state.slots, slot, slot + len(tokens))
+        return self._buffers[name].arrays
 
-    def _bind(self, name: str, slots: Slots) -> Call:
-        calls = self._calls.setdefault(slots, {})
-        if name not in calls:
-            caches = [Tensors([cache], stack) for cache, stack in slots.stacks.items()]
-            calls[name] = self.model.bind(name, [*self._buffers[name].values(), *caches])
-        return calls[name]
+    def _bind(self, name: str, state: StaticState) -> Call:
+        source = state.checkpoints.source(state.copies)
+        target = state.checkpoints.spare
+        calls = self._calls.setdefault(state.slots, {})
+        if (name, source, target) not in calls:
+            caches = [Tensors([cache], stack) for cache, stack in state.slots.stacks.items()]
+            tensors = [*self._buffers[name].tensors, *caches, *state.copies.tensors[source]]
+            results = list(state.copies.tensors[target])
+            if self._rings:  # coming last, they take the place of those layers' slots
+                tensors += self._rings.inputs
+                results += self._rings.outputs
+            calls[name, source, target] = self.model.bind(name, tensors, results)
+        return calls[name, source, target]
+
+    def _scratch_state(self) -> StaticState:
+        return StaticState(self._graph, Rule(self._graph.length, keep=0, drop=1))
+
+    def _probe_padding(self) -> None:
+        """litert-torch's graphs tell padding by a token that the file may not name. A chunk of it changes no state.
+
+        If the token is another, padding would enter the state, so only whole chunks are run.
+        """
+        graph = self._graph
+        pad_token = graph.pad_token or 0
+        state = self._scratch_state()
+        self._run(state, [(pad_token + 1) % graph.logits.size], 0)
+        state.commit(1)
+        if len(self._sizes(1)) > 1:
+            self._run(state, [pad_token] * self._sizes(1)[1], 1)
+        before = state.copies.arrays(state.checkpoints.source(state.copies))
+        after = state.copies.arrays(state.checkpoints.spare)
+        self._can_pad = all(np.allclose(after[name], before[name]) for name in before)
+        self._pad_token = pad_token
 
     def _check_rotary(self) -> None:
         """A token that sees only itself has the same keys anywhere, but for their rotation."""
@@ -150,17 +160,17 @@ class StaticBackend(Backend):
             raise Error(f"the rotary settings are not for this model, which has {len(graph.keys)} layers")
         if not graph.keys[0].dtype.startswith("float"):
             raise Error("this model's keys are integers, which cannot be rotated; load it without rotary settings")
-        slots = Slots(graph)
+        state = self._scratch_state()
         far = min(_PROBE_SLOT, graph.length - 1)
         for slot in (0, far):
-            self._run(slots, [graph.logits.size // 2], slot, first_seen=slot)
+            self._run(state, [graph.logits.size // 2], slot, first_seen=slot)
         layers = list(zip(graph.keys, graph.rotary, strict=True))
         has_mask = "mask" in graph.signatures["decode"].inputs
         if not has_mask:  # the far token saw others, so only the first layer can tell
             layers = layers[:1]
         for port, rotary in layers:
             wrong = Error(f"the rotary settings do not turn {port.name} as the model does; name its own checkpoint")
-            moved, expected = slots.rows[port.name][[0, far]].astype(np.float32)
+            moved, expected = state.slots.rows[port.name][[0, far]].astype(np.float32)
             if rotary:
                 if 2 * len(rotary.frequencies) > moved.shape[-1]:
                     raise wrong

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from everlite._backends.static_recurrent import COPIES, Checkpoints, Copies
 from everlite._native.litert import zeros
 from everlite._state.eviction import Rule
 from everlite._state.state import REWIND_ROWS, State, fill
@@ -15,11 +16,15 @@ from everlite.format.states import Progress
 from everlite.format.static import StaticGraph
 
 
+def session_bytes(graph: StaticGraph) -> int:
+    return graph.nbytes + COPIES * sum(port.nbytes for port in graph.recurrent or [])
+
+
 class Slots:
     """The graph's caches."""
 
     def __init__(self, graph: StaticGraph) -> None:
-        self.stacks = {port.name: zeros(1, port.shape, port.dtype) for port in graph.keys + graph.values}
+        self.stacks = {port.name: zeros(1, port.shape, port.dtype) for port in graph.unrolled}
         self.axes = {port.name: graph.key_axis for port in graph.keys}
         self.axes |= {port.name: graph.value_axis for port in graph.values}
         # Views with the tokens on the first axis, and the channels on the last.
@@ -38,18 +43,21 @@ class _Contents:
     slots: Slots | None = None
     filled: int = 0  # slots that are up to date; held tokens beyond them must be read again
     removed: tuple[dict[str, Array], ...] = ()  # the rows that each of the latest evictions shifted out
+    checkpoints: Checkpoints = Checkpoints()  # of any recurrent state, which has read the filled slots  # noqa: RUF009
 
 
 class StaticState(State):
     """A step writes only slots beyond the filled ones. An eviction shifts into new slots, and leaves the old whole.
 
-    With no rotary settings nothing can be shifted, so after an eviction the held tokens are read again.
+    With no rotary settings nothing can be shifted, so after an eviction the held tokens are read again. A recurrent
+    state then starts again with them; otherwise it runs on untouched.
     """
 
     def __init__(self, graph: StaticGraph, rule: Rule) -> None:
         self.rule = rule
         self._graph = graph
         self._contents = _Contents(Progress())
+        self._copies: Copies | None = None  # made at first use
 
     @property
     def progress(self) -> Progress:
@@ -67,14 +75,23 @@ class StaticState(State):
         return slots
 
     @property
+    def copies(self) -> Copies:
+        self._copies = self._copies or Copies(self._graph.recurrent or [])
+        return self._copies
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return self._contents.checkpoints
+
+    @property
     def nbytes(self) -> int:
-        return self._graph.nbytes if self._contents.slots else 0
+        return session_bytes(self._graph) if self._contents.slots else 0
 
     def bytes_for(self, length: int) -> int:
-        return self._graph.nbytes
+        return session_bytes(self._graph)
 
     def overwrites(self, length: int) -> bool:
-        return length > self.rule.context
+        return length > self.rule.context or bool(self._graph.recurrent)
 
     def _spliced(self, contents: _Contents, remove: int, insert: Mapping[str, Array]) -> Slots:
         """New slots, in which `insert` takes the place of `remove` rows after the sinks, and later rows move along."""
@@ -106,11 +123,16 @@ class StaticState(State):
         count = dropped - contents.progress.dropped
         progress = contents.progress.evicted(dropped)
         if not self._graph.rotary or not contents.slots or contents.filled < keep + count:
-            self._contents = _Contents(progress, contents.slots, min(contents.filled, keep))
+            filled = 0 if self._graph.recurrent else min(contents.filled, keep)
+            self._contents = _Contents(progress, contents.slots, filled)
             return
         removed = {name: rows[keep : keep + count].copy() for name, rows in contents.slots.rows.items()}
         recent = (*contents.removed, removed)[-self._undoable(progress) :]
-        self._contents = _Contents(progress, self._spliced(contents, count, {}), contents.filled - count, recent)
+        checkpoints = contents.checkpoints
+        if self._graph.recurrent:
+            checkpoints = checkpoints.shifted(count)
+        slots = self._spliced(contents, count, {})
+        self._contents = _Contents(progress, slots, contents.filled - count, recent, checkpoints)
 
     def commit(self, count: int, rows: object = None) -> None:
         """Also counts rows that were read again."""
@@ -119,20 +141,30 @@ class StaticState(State):
         length = max(contents.progress.length, filled + contents.progress.dropped)
         progress = contents.progress.advanced(length)
         removed = contents.removed if length - progress.evicted_at < REWIND_ROWS else ()
-        self._contents = _Contents(progress, contents.slots, filled, removed)
+        checkpoints = contents.checkpoints
+        if self._graph.recurrent:
+            checkpoints = checkpoints.advanced(progress.dropped, filled)
+        self._contents = _Contents(progress, contents.slots, filled, removed, checkpoints)
 
-    def _reaches(self, progress: Progress, length: int, removed: int) -> bool:
+    def can_truncate(self, length: int) -> bool:
+        progress = self.progress
         then = progress.rewound(length)
         if then is None:
             return False
-        return not self._graph.rotary or progress.evictions - then.evictions <= removed
-
-    def can_truncate(self, length: int) -> bool:
-        return self._reaches(self.progress, length, len(self._contents.removed))
+        if self._graph.rotary and progress.evictions - then.evictions > len(self._contents.removed):
+            return False
+        if not self._graph.recurrent or self.checkpoints.at(then).kept:
+            return True
+        # All the held tokens would be read again. Beyond a short rewind, the sequence's snapshot is a better way.
+        starts_from_zeros = not self._graph.rotary or not then.dropped
+        return starts_from_zeros and length >= progress.length - REWIND_ROWS
 
     def survives(self, length: int, dropped: int, rows: int) -> bool:
-        """Going back across an eviction is slow even where it can be done, so it counts as a loss."""
-        return length >= self.progress.evicted(dropped).evicted_at
+        """Going back across an eviction is slow even where it can be done, so it counts as a loss.
+
+        So does any step of a recurrent state, whose checkpoints soon give way to later ones.
+        """
+        return not self._graph.recurrent and length >= self.progress.evicted(dropped).evicted_at
 
     def _truncated(self, length: int) -> _Contents:
         contents = self._contents
@@ -140,7 +172,9 @@ class StaticState(State):
         assert then
         while contents.progress.evictions > then.evictions:
             contents = self._before_eviction(contents)
-        return dataclasses.replace(contents, progress=then, filled=min(contents.filled, then.held))
+        checkpoints = self.checkpoints.at(then)
+        filled = checkpoints.filled if self._graph.recurrent else min(contents.filled, then.held)
+        return dataclasses.replace(contents, progress=then, filled=filled, checkpoints=checkpoints)
 
     def _before_eviction(self, contents: _Contents) -> _Contents:
         at_eviction = contents.progress.rewound(contents.progress.evicted_at)
@@ -157,11 +191,11 @@ class StaticState(State):
     def fork(self, length: int) -> "StaticState":
         contents = self._truncated(length)
         twin = StaticState(self._graph, self.rule)
-        twin.load(contents.progress, _arrays(contents))
+        twin.load(contents.progress, self._arrays(contents))
         return twin
 
     def export(self) -> dict[str, Array]:
-        return _arrays(self._contents)
+        return self._arrays(self._contents)
 
     def load(self, progress: Progress, arrays: Mapping[str, Array]) -> None:
         if not progress.length:
@@ -179,7 +213,12 @@ class StaticState(State):
             rows = {name: np.empty_like(like[: totals[age] - totals[age + 1]]) for name, like in slots.rows.items()}
             fill({f"undo_{age}_{name}": array for name, array in rows.items()}, arrays)
             removed.insert(0, rows)
-        self._contents = _Contents(progress, slots, min(int(filled[0]), progress.held), tuple(removed))
+        checkpoints = Checkpoints()
+        if self._graph.recurrent:
+            checkpoints = Checkpoints.loaded(self.copies, arrays)
+            if checkpoints.at(progress) != checkpoints or checkpoints.filled != filled[0]:
+                raise ValueError("its checkpoints do not fit its slots")
+        self._contents = _Contents(progress, slots, min(int(filled[0]), progress.held), tuple(removed), checkpoints)
 
     def check(self) -> None:
         super().check()
@@ -187,12 +226,14 @@ class StaticState(State):
         assert 0 <= contents.filled <= contents.progress.held
         assert contents.slots or not contents.filled
         assert len(contents.removed) <= len(contents.progress.earlier)
+        assert not self._graph.recurrent or contents.checkpoints.filled == contents.filled
 
-
-def _arrays(contents: _Contents) -> dict[str, Array]:
-    if not contents.slots:
-        return {}
-    arrays = {"filled": np.array([contents.filled], np.int32), **contents.slots.first(contents.progress.held)}
-    for age, removed in enumerate(reversed(contents.removed)):
-        arrays |= {f"undo_{age}_{name}": rows for name, rows in removed.items()}
-    return arrays
+    def _arrays(self, contents: _Contents) -> dict[str, Array]:
+        if not contents.slots:
+            return {}
+        arrays = {"filled": np.array([contents.filled], np.int32), **contents.slots.first(contents.progress.held)}
+        for age, removed in enumerate(reversed(contents.removed)):
+            arrays |= {f"undo_{age}_{name}": rows for name, rows in removed.items()}
+        if self._graph.recurrent:
+            arrays |= contents.checkpoints.export(self.copies)
+        return arrays

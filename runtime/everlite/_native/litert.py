@@ -131,11 +131,14 @@ class CompiledModel:
         assert compilation
         return compilation.handle
 
-    def bind(self, signature: str, tensors: Sequence[Tensors]) -> "Call":
-        """Prepares a run. Inputs take the shapes of their tensors; a change of shape costs the next run some time."""
+    def bind(self, signature: str, tensors: Sequence[Tensors], results: Sequence[Tensors] = ()) -> "Call":
+        """Prepares a run. Inputs take the shapes of their tensors; a change of shape costs the next run some time.
+
+        An output with an input's name is written in place, unless it is among `results`.
+        """
         if self.selection.direct:
             signature = DIRECT + signature
-        return Call(self, signature, tensors)
+        return Call(self, signature, tensors, results)
 
     def run(self, arguments: Sequence[object]) -> None:
         """With the arguments that a `Call` has checked."""
@@ -165,15 +168,17 @@ def _disagreement(name: str) -> Error:
 class Call:
     """One signature with its buffers. Calling it runs the graph, with the GIL released."""
 
-    def __init__(self, model: CompiledModel, signature: str, tensors: Sequence[Tensors]) -> None:
+    def __init__(
+        self, model: CompiledModel, signature: str, tensors: Sequence[Tensors], results: Sequence[Tensors] = ()
+    ) -> None:
         self._model = model
-        self._tensors = tensors  # they own the handles below
+        self._tensors = [*tensors, *results]  # they own the handles below
         if signature not in model.signatures:
             raise _disagreement(signature)
         index, inputs, outputs = model.signatures[signature]
-        groups = {name: group for group in tensors for name in group.handles}
         self._arguments: list[object] = [c_size_t(index)]
-        for side in (inputs, outputs):
+        for side, candidates in ((inputs, tensors), (outputs, self._tensors)):
+            groups = {name: group for group in candidates for name in group.handles}
             for name, declared in side.items():
                 if name not in groups or not _fits(groups[name].type, declared):  # LiteRT would go out of bounds
                     raise _disagreement(name)

@@ -19,6 +19,7 @@ from everlite.format.manifest import (
     Span,
     SpeechManifest,
 )
+from everlite.format.static import DELTA_UPDATE, StaticGraph
 
 PRODUCTS_VARIABLE = "EVERLITE_PRODUCTS"
 OWN_PRODUCTS = "kernels"
@@ -80,7 +81,19 @@ def _custom(fused: Fused | None, direct: Fused | None) -> Fused | None:
     return None
 
 
+def _select_static(graph: StaticGraph) -> Selection:
+    """The operator has no built-in form, so even plain C is of use."""
+    if DELTA_UPDATE not in (graph.operators or []) or not kernels.library():
+        return EVERYTHING
+    if os.environ.get(kernels.VARIABLE) == "off":
+        return EVERYTHING
+    step_table = kernels.StepTable([], kernels.chosen() or kernels.PLAIN)
+    return Selection(step_table=step_table, operators=[DELTA_UPDATE])
+
+
 def _select_text(manifest: Manifest) -> Selection:
+    if manifest.static:
+        return _select_static(manifest.static)
     if not manifest.fused:
         return EVERYTHING
     tables = manifest.tables or []

@@ -12,12 +12,17 @@ from typing import Any, BinaryIO
 from everlite.common.errors import Error, extra, first_line
 from everlite.common.files import MOST_BYTES
 from everlite.common.text_files import decode_utf8
-from everlite.format.manifest import EMBEDDER, GRAPH, PIECES, TOKENIZER
+from everlite.format.manifest import EMBEDDER, GRAPH, PER_LAYER_EMBEDDER, PIECES, TOKENIZER
 
 MISREADS = struct.error, ValueError, TypeError, IndexError, AttributeError, OverflowError  # of a damaged flatbuffer
 ROTARY_KEY = "everlite_cache"  # a CacheLayout, in the system metadata of the files that we write
 TEMPLATE_KEY = "everlite_chat_template"  # the name of their section that has the checkpoint's own template
-_MODELS = {"tf_lite_prefill_decode": GRAPH, "tf_lite_embedder": EMBEDDER}
+# Any other model, such as an encoder of images or audio, is skipped.
+_MODELS = {
+    "tf_lite_prefill_decode": GRAPH,
+    "tf_lite_embedder": EMBEDDER,
+    "tf_lite_per_layer_embedder": PER_LAYER_EMBEDDER,
+}
 _TASK_ENTRIES = {name.upper(): file for name, file in _MODELS.items()} | {"TOKENIZER_MODEL": PIECES}
 _TASK_METADATA = "METADATA"
 _MOST_ENTRIES = 1024

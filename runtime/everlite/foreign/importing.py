@@ -9,11 +9,11 @@ from everlite.common import checks, home, records
 from everlite.common.errors import Error, file_errors
 from everlite.common.pinned import FileChangedError
 from everlite.foreign import containers, signatures, text
-from everlite.foreign.metadata import read_declared, read_token_axes
+from everlite.foreign.metadata import read_caches, read_declared
 from everlite.format import destination, manifest
 from everlite.format.bundle import PathLike, is_whole, open_bundle
 from everlite.format.layout import CacheLayout, Rotary
-from everlite.format.manifest import EMBEDDER, GRAPH, PIECES, TEMPLATE, TOKENIZER
+from everlite.format.manifest import PIECES, TEMPLATE, TOKENIZER
 
 IMPORTED = "imported"  # the model_type
 # In a manifest's options. An import that has none was made by a release that ignored metadata which it could not read.
@@ -59,15 +59,16 @@ def write_bundle(
 ) -> None:
     """`about` has the manifest's source and model_type, and its options. Errors speak of the file as "it"."""
     metadata = containers.unpack(file, folder)
-    axes = read_token_axes(metadata)
+    caches = read_caches(metadata)
     try:
-        graph = signatures.inspect(folder / GRAPH, folder / EMBEDDER, axes)
+        graph = signatures.inspect(folder, caches)
         settings = _text(file, tokenizer, folder, metadata, graph.logits.size)
         graph = dataclasses.replace(
             graph,
             rotary=rotary or _rotary(metadata),
             start_token=settings.start_token,
             stop_strings=settings.stop_strings,
+            pad_token=settings.pad_token,
         )
         manifest.Manifest(
             source=about["source"],

@@ -15,6 +15,8 @@ Token = str | list[int]  # its text, or its ids
 
 _GREEDY = 3
 _BYTES_TO_UNICODE = 1
+_LOCAL_CACHES = (3, 4)  # the types of a sliding layer's keys and values
+_BIDIRECTIONAL = 2  # among the types of mask. The one for vision is causal wherever there is no image
 # The fields of MediaPipe's messages that we read, as name: (number, type). Its package is too large to depend on.
 _MEDIAPIPE = {
     "PromptTemplate": {"session_prefix": (1, "string"), "prefix": (2, "string"), "suffix": (3, "string")},
@@ -44,6 +46,16 @@ class Declared:
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     suppress_tokens: list[int] = field(default_factory=list)
     maps_bytes: bool = False  # the tokenizer's pieces spell bytes with GPT-2's alphabet
+    pad: Token = ""
+
+
+@dataclass
+class DeclaredCaches:
+    """What an `ExecutorMetadata` says."""
+
+    token_axes: dict[str, int] = field(default_factory=dict)  # by the name of each cache
+    local: list[str] = field(default_factory=list)  # the names of the sliding layers' caches
+    window: int = 0
 
 
 def _litert_lm_type(module: str, name: str) -> Any:
@@ -105,6 +117,7 @@ def _from_llm_metadata(message: Any) -> Declared:
     declared = Declared(tokens[0], tokens[1:], message.jinja_prompt_template or None)
     if not declared.template and message.HasField("prompt_templates"):
         declared.template = _affix_template(_by_role(message.prompt_templates))
+    declared.pad = message.pad_token.token_str or list(message.pad_token.token_ids.ids)
     declared.suppress_tokens = list(message.suppress_tokens.ids)
     given = message.sampler_params
     if given.type != _GREEDY and given.k != 1 and 0 < given.temperature < 100:
@@ -172,11 +185,18 @@ def read_declared(metadata: Metadata) -> Declared:
     return declared
 
 
-def read_token_axes(metadata: Metadata) -> dict[str, int]:
-    """By the name of each cache tensor, where the file says."""
+def read_caches(metadata: Metadata) -> DeclaredCaches:
     if not metadata.executor:
-        return {}
+        return DeclaredCaches()
     message = _parsed(_litert_lm_type("executor_metadata", "ExecutorMetadata"), metadata.executor)
     if not message:
         raise _unreadable("an ExecutorMetadata")
-    return {buffer.decode_input_name: buffer.sequence_axis for buffer in message.llm_executor_metadata.state_buffers}
+    buffers = message.llm_executor_metadata.state_buffers
+    masks = message.llm_executor_metadata.attention_mask_settings
+    if _BIDIRECTIONAL in (masks.attention_mask_type, masks.local_attention_mask_type):
+        raise Error("its attention is bidirectional, which is not supported")
+    return DeclaredCaches(
+        token_axes={buffer.decode_input_name: buffer.sequence_axis for buffer in buffers},
+        local=[buffer.decode_input_name for buffer in buffers if buffer.type in _LOCAL_CACHES],
+        window=masks.sliding_window_size,
+    )

@@ -21,8 +21,13 @@ def choose_sizes(graph: StaticGraph, context: int) -> dict[int, int]:
     length = max(context, _SHORTEST_CACHE, *(rows for rows in graph.prefills if not is_placeholder(rows)))
     # They are replaced in this order. The length comes last, since it may be a multiple of a chunk's placeholder.
     sizes = {rows: _CHUNK for rows in graph.prefills if rows > _SHORTEST_CACHE and is_placeholder(rows)}
+    fixed = [graph.logits.size]
+    if graph.rings:
+        sizes = {}  # a local mask's width is a sum, which would keep the chunk's placeholder
+        length = max(length, *graph.prefills, 1)
+        fixed.append(graph.rings.size)
     sizes[graph.length] = length
-    if length >= graph.length or any(graph.logits.size % placeholder == 0 for placeholder in sizes):
+    if length >= graph.length or any(size % placeholder == 0 for size in fixed for placeholder in sizes):
         return {}
     return sizes
 

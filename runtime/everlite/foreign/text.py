@@ -23,6 +23,7 @@ class Text:
     start_token: int | None = None
     stop_strings: list[str] = dataclasses.field(default_factory=list)
     suppress_tokens: list[int] = dataclasses.field(default_factory=list)
+    pad_token: int | None = None
 
 
 def from_files(place: Path, folder: Path, vocabulary: int) -> Text | None:
@@ -96,4 +97,5 @@ def from_metadata(declared: Declared, folder: Path, vocabulary: int) -> Text:
         start_token=next(iter(start), None),
         stop_strings=sorted(stop_strings - {""}),
         suppress_tokens=_ids(tokenizer, declared.suppress_tokens, vocabulary),
+        pad_token=next(iter(_ids(tokenizer, declared.pad, vocabulary)), None),
     )

@@ -21,6 +21,7 @@ GRAPH = "model.tflite"
 TOKENIZER = "tokenizer.json"
 TEMPLATE = "chat_template.jinja"
 EMBEDDER = "embedder.tflite"
+PER_LAYER_EMBEDDER = "per_layer_embedder.tflite"
 PIECES = "tokenizer.model"
 DRAFT_TOKENS = "draft_tokens.npy"
 PREDECESSORS = "predecessors.npy"
@@ -181,6 +182,8 @@ class Manifest(Contents):
         captures = len(self.captures or [])
         new_layouts = not self.cache.is_uniform or captures > len(self.cache.layers)
         if self.learnt_positions or self.recurrence or self.portable_rows or new_layouts:
+            object.__setattr__(self, "format_version", 2)
+        if self.static and self.static.needs_format_2:
             object.__setattr__(self, "format_version", 2)
         require(0 < self.width <= 1 << 16, "width is out of range")
         require(0 < self.vocabulary <= 1 << 22, "vocabulary is out of range")

@@ -1,6 +1,7 @@
-"""Our `.litertlm` files under LiteRT-LM, and users' models against eager TensorFlow."""
+"""`.litertlm` files under both LiteRT-LM and everlite, and users' models against eager TensorFlow."""
 
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 
 import everlite
 import everlite_export
-from support import tiny
+from support import google_files, tiny
 from support.oracles import SMOLLM2
 from support.paths import ROOT
 
@@ -40,6 +41,44 @@ def test_litert_lm_chats_with_our_export(tmp_path):
             theirs = chat.send_message(question)["content"][0]["text"]
             assert city in theirs
             assert theirs[:30] == session.generate(tiny.user(question), temperature=0).text[:30]
+
+
+def litert_lm_answer(file, prompt, tokens):
+    """Greedy, with no chat template."""
+    import litert_lm
+
+    options = {"sampler_config": litert_lm.SamplerConfig(top_k=1), "max_output_tokens": tokens}
+    with (
+        litert_lm.Engine(str(file), cache_dir=":nocache") as engine,
+        engine.create_session(apply_prompt_template=False, **options) as session,
+    ):
+        session.run_prefill([prompt])
+        return session.run_decode().texts[0]
+
+
+@pytest.mark.parametrize("name", [name for name in google_files.NAMES if name != "qwen3_5_grouped"])
+def test_litert_torch_files_give_the_tokens_of_litert_lm(tmp_path, name):
+    """A token is a letter. The prompt ends in a padded chunk, and the ring buffers wrap twice in the answer.
+
+    LiteRT-LM 0.18.1 itself departs from transformers where a chunk wraps Gemma 3's rings, and on grouped delta heads.
+    """
+    file = google_files.unpacked(name, tmp_path).file
+    prompt = "abcdefghijklmnopqrstu"
+    theirs = litert_lm_answer(file, prompt, 50)
+    assert len(theirs) == 50
+    assert len(set(theirs)) > 8
+    assert everlite.load(file).generate(prompt, 50, temperature=0).text == theirs
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma3n"])
+def test_litert_lm_runs_our_export_of_shared_caches(tmp_path, name):
+    made = google_files.unpacked(name, tmp_path)
+    imported = everlite.import_model(made.file)
+    shutil.copy(imported / "tokenizer.json", tmp_path)
+    file = everlite_export.export(tmp_path, tmp_path / "ours.litertlm", "float32", format="litertlm", context=80)
+    prompt = "abcdefghijklmnopqrstuvwxyzABCDEFG"
+    bundle = everlite.load(everlite_export.export(tmp_path, weights="float32"))
+    assert litert_lm_answer(file, prompt, 40) == bundle.generate(prompt, 40, temperature=0).text
 
 
 @pytest.fixture(scope="module")
