@@ -117,6 +117,7 @@ typedef struct {
 INLINE void sum_steps(Sums sums, const Panel *panel, const char *const *weights, Prefetch *ahead, int rows, int bits) {
   int64_t stride = panel->activations_stride;
   int64_t step_bytes = channels_in_step(bits) * bits / 8;
+  int parts = bits == 4 ? 4 : 1;
   int64_t end = panel->channels / channels_in_step(bits) * step_bytes;
   const char *activations = panel->activations;
   const char *prefetched = ahead->next;
@@ -125,7 +126,7 @@ INLINE void sum_steps(Sums sums, const Panel *panel, const char *const *weights,
     __builtin_prefetch(prefetched);
     if (PANEL_OUTPUTS * step_bytes > LINE_BYTES) __builtin_prefetch(prefetched + LINE_BYTES);
     prefetched += ahead->bytes;
-    EACH(part, bits == 4 ? 4 : 1) {
+    EACH(part, parts) {
       Words right[PANEL_OUTPUTS];
       EACH(output, PANEL_OUTPUTS) {
         const char *bytes = weights[output] + at;
