@@ -9,7 +9,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from common import CONTEXT, Run, run
 
@@ -35,7 +35,8 @@ class Peers:
         self.checkpoint = Path(model)
         if not self.checkpoint.is_dir():
             patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja"]
-            self.checkpoint = Path(snapshot_download(model, allow_patterns=patterns))
+            commit = Path(hf_hub_download(model, "config.json")).parent.name  # the one that everlite exports
+            self.checkpoint = Path(snapshot_download(model, revision=commit, allow_patterns=patterns))
         work.mkdir(parents=True, exist_ok=True)
 
     def llama_cpp_rate(self, kind: str, length: int, decoded: int, flash_attention: str = "auto") -> float:

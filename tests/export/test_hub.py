@@ -24,7 +24,7 @@ def hub(tmp_path, home, monkeypatch):
         (folder / name).write_text("never to be fetched")
     old_folder = tiny.write_checkpoint(tmp_path / "old", seed=1)
     requests = []
-    state = SimpleNamespace(requests=requests, folder=folder, old_folder=old_folder, failure=None)
+    state = SimpleNamespace(requests=requests, folder=folder, old_folder=old_folder, failure=None, stale=False)
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
@@ -38,7 +38,10 @@ def hub(tmp_path, home, monkeypatch):
                 return 403, {"X-Error-Code": "GatedRepo"}, b""
             if "/acme/tiny" not in path:
                 return 404, {"X-Error-Code": "RepoNotFound"}, b""
-            old = "/v1" in path or OLD_COMMIT in path
+            if state.stale and OLD_COMMIT in path:
+                return 404, {}, b""
+            stale_record = state.stale and "/revision/" in path
+            old = "/v1" in path or OLD_COMMIT in path or stale_record
             commit = OLD_COMMIT if old else COMMIT
             files = {file.name: file.read_bytes() for file in (old_folder if old else folder).iterdir()}
             hashes = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
@@ -119,6 +122,13 @@ def test_a_partly_filled_cache_makes_no_bundle(hub, home, tmp_path, listed, lost
     hub.failure = None
     everlite("export", "acme/tiny")
     assert json.loads(everlite("show", "acme/tiny", "--json").stdout)["chat"]
+
+
+@pytest.mark.slow
+def test_a_mirror_whose_record_of_the_branch_is_stale(hub):
+    hub.stale = True
+    everlite("export", "acme/tiny")
+    assert json.loads(everlite("show", "acme/tiny", "--json").stdout)["revision"] == COMMIT
 
 
 @pytest.mark.slow

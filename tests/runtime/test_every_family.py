@@ -11,6 +11,8 @@ from support import tiny, tiny_drafter, tiny_hybrids
 from support.incremental import Incremental
 from support.reference import Reference, kl
 
+pytestmark = pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
+
 ATTENTION_ONLY = ["llama3", "mistral", "granite", "ministral3", "qwen2", "qwen3", "gemma3", "phi3", "smollm3"]
 NAMES = [*ATTENTION_ONLY, *tiny_hybrids.FAMILIES]
 RULE = 50, 3, 7  # context, keep and drop
@@ -171,7 +173,7 @@ def test_calibration_brings_int4_closer(family, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_dflash_drafter_changes_no_token(family, tmp_path, monkeypatch):
     layers = (tiny.CONFIG | family.options)["num_hidden_layers"]
-    captures = {"target_layer_ids": [layers - 1, 0], "mask_token_id": tiny_drafter.MASK}
+    captures = {"target_layer_ids": sorted({layers - 2, 0}), "mask_token_id": tiny_drafter.MASK}
     drafter = tiny_drafter.write_checkpoint(tmp_path / "drafter", num_target_layers=layers, dflash_config=captures)
     bundle = export(family.made.checkpoint, tmp_path / "bundle", "float32", drafter=drafter)
     plain = family.model.session().generate(IDS[:45], 60, draft="off", **GREEDY)

@@ -11,6 +11,8 @@ from everlite_export import export
 from support import tiny, tiny_hybrids
 from support.incremental import Incremental
 
+pytestmark = pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
+
 QWEN = tiny_hybrids.FAMILIES["qwen3.5"]
 GREEDY = {"temperature": 0, "ignore_stop_tokens": True, "draft": "off"}
 # As Qwen's: the prompt opens a thought, and the thoughts from before the user's last message are dropped.

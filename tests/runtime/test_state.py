@@ -170,6 +170,20 @@ def test_other_kinds_of_format_1_still_open(tmp_path, kind):
         assert kind == "static" or session.generate([1], 4, draft="dflash", ignore_stop_tokens=True).stats.drafted
 
 
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+@pytest.mark.parametrize("kind", ["recurrent", "shared"])
+def test_format_2_still_opens(tmp_path, monkeypatch, kind, kernels):
+    """A scan with experts; and shared KV caches with a table. These too must never be regenerated."""
+    monkeypatch.setenv("EVERLITE_KERNELS", kernels)
+    folder = shutil.copytree(FIXTURES / "format-2" / kind, tmp_path / kind)
+    expected = json.loads((folder / "expected.json").read_text())
+    with everlite.load(folder / "bundle", context=48, threads=1) as model:
+        session = model.restore(folder / "session.safetensors")
+        assert session.messages == expected["messages"]
+        assert session.evictions > 0
+        np.testing.assert_allclose(session.logits([104, 105])[-1, :16], expected["logits"], atol=1e-3)
+
+
 def test_a_prefix_survives_short_requests_in_between(small):
     small.generate(IDS[:70], 5)
     for other in (IDS[:8] + IDS[100:110], IDS[150:160]):

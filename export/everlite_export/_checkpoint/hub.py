@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub. Its client is slow to import, so only a download imports this module."""
 
 import glob
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tqdm.auto import tqdm
 from everlite import Error
 from everlite.common.errors import first_line
 
+_COMMIT = re.compile("[0-9a-f]{40}")
 _TOO_MANY_REQUESTS = 429
 _SERVER_ERRORS = range(500, 600)
 
@@ -29,7 +31,7 @@ def download(repo: str, revision: str | None, names: Sequence[str]) -> Path:
     patterns = [glob.escape(name) for name in names]
     try:
         snapshot = huggingface_hub.snapshot_download(
-            repo, revision=revision, allow_patterns=patterns, tqdm_class=_Progress
+            repo, revision=_commit(repo, revision, names[0]), allow_patterns=patterns, tqdm_class=_Progress
         )
         folder = Path(snapshot)
         # When the hub fails, its client returns whatever part of the snapshot is cached.
@@ -40,6 +42,18 @@ def download(repo: str, revision: str | None, names: Sequence[str]) -> Path:
     if missing:
         raise Error(f"the download of {repo} stopped before {min(missing)}; try again")
     return folder
+
+
+def _commit(repo: str, revision: str | None, name: str) -> str | None:
+    """The commit that a file is served from, since a mirror's record of a branch can name one that it cannot list."""
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+    try:  # asked first, because a download retries for minutes when the hub is busy
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repo, name, revision=revision))
+    except Exception:  # the snapshot then uses the cache, or reports the cause
+        return revision
+    file = huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=_Progress)
+    return Path(file).parent.name
 
 
 def _published(repo: str, commit: str, names: set[str]) -> set[str]:

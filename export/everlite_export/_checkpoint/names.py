@@ -12,4 +12,5 @@ def text_name(stored: str) -> str | None:
     if _TOWER.match(stored):
         return None
     name = _WRAPPER.sub("", stored)
+    name = name.replace(".self_attn.gate_proj.", ".self_attn.g_proj.")  # LFM3's files and its class differ
     return f"model.{name}" if _BARE.match(name) else name

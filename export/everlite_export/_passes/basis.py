@@ -27,7 +27,7 @@ def hadamard(width: int, most: int) -> Array:
     size = math.gcd(width, most)
     # Fixed, irregular signs: without them, an offset shared by all channels would pile up in the first.
     signs = np.where(np.arange(size) ** 3 % 251 % 2, -1, 1)
-    return (signs[:, None] * sylvester(size) / math.sqrt(size)).astype(np.float32)
+    return np.asarray(signs[:, None] * sylvester(size) / math.sqrt(size), np.float32)
 
 
 def blockwise(matrix: Array) -> Change:

@@ -137,7 +137,12 @@ class FusedRecurrentLayers(RecurrentLayers):
 
     def scan(self, node: ops.Scan, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None = None) -> Tensor:
         graph = self.graph
-        sources, columns = zip(q.place, k.place, v.place, g.place, strict=True)
+        places = [x.place for x in (q, k, v, g)]
+        sources = [source for source, _ in places]
+        columns = [column for _, column in places]
         settings = graph.settings(struct.pack("<5i", self._next_layer(SCAN), *columns))
         width = graph.constant(np.zeros((1, node.width), np.float32))
-        return graph.apply(SCAN, [*sources, settings, width, *filter(None, [beta])], v.shape)
+        inputs = [*sources, settings, width]
+        if beta is not None:
+            inputs.append(beta)
+        return graph.apply(SCAN, inputs, v.shape)

@@ -98,7 +98,8 @@ class RowTree:
     @functools.cached_property
     def parents(self) -> Array:
         """[rows]: the row that each follows, or -1 for the first."""
-        return np.where(np.tril(self.sees, -1), np.arange(len(self.sees)), -1).max(axis=1)
+        ancestors = np.where(np.tril(self.sees, -1), np.arange(len(self.sees)), -1)
+        return np.asarray(ancestors.max(axis=1))
 
     @staticmethod
     @functools.lru_cache(16)

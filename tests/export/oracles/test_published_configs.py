@@ -145,6 +145,8 @@ def test_no_option_of_a_config_class_is_unknown(kind):
     section = defaults.get("text_config", defaults)
     if section["model_type"] in tiny_hybrids.TYPES:  # their layers differ, so all stay
         section |= {"num_experts": 2, "num_experts_per_tok": 1} if section.get("num_experts") else {}
+        if "enable_moe_block" in section:  # which needs these once it is on
+            section |= {"num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 8}
     else:
         section["num_hidden_layers"] = 1
         section |= {key: section[key][:1] for key in ("layer_types", "no_rope_layers") if section.get(key)}

@@ -49,14 +49,14 @@ def test_tiny_llamas(make, options):
 
 @pytest.mark.parametrize("name", tiny.ALL_FAMILIES)
 def test_families(make, tmp_path, name):
-    from transformers import AutoConfig
+    from transformers import AutoModelForCausalLM
 
     made, ids = make(**tiny.ALL_FAMILIES[name]), tiny.tokens(200)
     expected = their_logits(made.checkpoint, ids)
     np.testing.assert_allclose(prefill_then_decode(made.bundle, ids), expected, atol=2e-3, rtol=0)
-    # The same config, as today's transformers spells it.
+    # The same config and tensors, as today's transformers spells them.
     respelled = shutil.copytree(made.checkpoint, tmp_path / "checkpoint")
-    AutoConfig.from_pretrained(made.checkpoint).save_pretrained(respelled)
+    AutoModelForCausalLM.from_pretrained(made.checkpoint).save_pretrained(respelled)
     bundle = export(respelled, tmp_path / "bundle", "float32")
     np.testing.assert_allclose(prefill_then_decode(bundle, ids), expected, atol=2e-3, rtol=0)
 
