@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from everlite import Error
-from everlite.common import files
+from everlite.common import files, text_files
 from everlite.common.errors import file_errors
 from everlite.common.fingerprints import fingerprint
 from everlite.format.bundle import PathLike
@@ -39,6 +39,8 @@ def _calibration(calibrate: object, weights: str) -> bool | Path:
         return weights == "int4" if calibrate is None else calibrate
     if not os.path.isfile(calibrate):  # noqa: PTH113 (pathlib's raises on a name that is too long)
         raise Error(f"the calibration text {str(calibrate)!r:.80} is not a file")
+    if Path(calibrate).stat().st_size > text_files.MAX_BYTES:  # before it is hashed for the export's name
+        raise Error(f"the calibration text {calibrate} is over the limit of {text_files.MAX_BYTES >> 20} MB")
     return Path(calibrate)
 
 

@@ -19,7 +19,7 @@ from fetch import ROOT, litert_library, run
 from jvm import Core
 from support import tiny
 
-pytestmark = pytest.mark.device
+pytestmark = [pytest.mark.device, pytest.mark.usefixtures("xnnpack_products")]  # as the app has
 
 
 def template(earlier_answer, opening):

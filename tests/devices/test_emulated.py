@@ -29,7 +29,7 @@ def bundles(tmp_path_factory, make, make_drafted, speech):
     return folder
 
 
-def test_each_processor_gives_the_hosts_results(bundles, home):
+def test_each_processor_gives_the_hosts_results(bundles, home, xnnpack_products):
     """They share one home, as when a card is moved between boards."""
     expected = on_device.results(bundles)
     assert expected["dflash"][1] and expected["ngram"][2] and len(set(expected["speech"])) > 3

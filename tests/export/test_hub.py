@@ -31,7 +31,7 @@ def hub(tmp_path, home, monkeypatch):
             path = urlparse(self.path).path
             requests.append(path)
             if state.failure:
-                return state.failure, {}, b""
+                return state.failure, {"Retry-After": 0}, b""
             if "nowhere" in path:
                 return 404, {"X-Error-Code": "RevisionNotFound"}, b""
             if "/acme/gated" in path:

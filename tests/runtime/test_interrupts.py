@@ -1,6 +1,5 @@
 """Ctrl-C at the Nth line of a call, for every N. The session must be as it was before a step or after it."""
 
-import math
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import pytest
 import everlite
 import everlite_export
 from support import tiny
-from support.interrupts import at_every_line
+from support.interrupts import MOST_REPEATS, at_every_line
 
 pytestmark = pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
 
@@ -20,7 +19,7 @@ OPTIONS = {"temperature": 0.7, "seed": 0, "ignore_stop_tokens": True}
 GREEDY = {"seed": 0, "ignore_stop_tokens": True}
 
 
-@pytest.fixture(params=[1, pytest.param(math.inf, marks=pytest.mark.slow)], ids=["each line once", "every line"])
+@pytest.fixture(params=[1, pytest.param(MOST_REPEATS, marks=pytest.mark.slow)], ids=["once", "repeatedly"])
 def sweep(request):
     def run(prepare, act, check):
         assert at_every_line(prepare, act, check, most_repeats=request.param) > 50

@@ -15,7 +15,7 @@ import soxr
 
 import everlite
 from everlite._engine import arbiter
-from support.interrupts import at_every_line
+from support.interrupts import MOST_REPEATS, at_every_line
 from support.streams import SOUND, activity
 
 PATIENCE_SECONDS = 60  # after which something has hung
@@ -108,7 +108,7 @@ def held_in_a_step(model, pool, work):
 
 
 QUICK_SWEEPS = [("resampled", 1), ("speakers", 1), ("two streams", 1)]
-FULL_SWEEPS = [pytest.param(kind, math.inf, marks=pytest.mark.slow) for kind in CALLERS]
+FULL_SWEEPS = [pytest.param(kind, MOST_REPEATS, marks=pytest.mark.slow) for kind in CALLERS]
 
 
 @pytest.mark.parametrize(("kind", "most_repeats"), QUICK_SWEEPS + FULL_SWEEPS)

@@ -9,6 +9,8 @@ from pathlib import Path
 import everlite
 
 PACKAGE = str(Path(everlite.__file__).parent) + os.sep
+# Of each line of the source, in the slow tests. A sweep with no limit grows as the square of a run, and takes minutes.
+MOST_REPEATS = math.inf if os.environ.get("EVERLITE_FUZZ") else 4
 
 
 class _Interrupter:

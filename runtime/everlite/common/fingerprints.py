@@ -40,6 +40,8 @@ def _stamp(path: Path) -> str:
 def _sha256(path: Path) -> str:
     """A large file's hash is noted in the home, as the name of an empty file that begins with its stamp."""
     stat = path.stat()
+    if path.suffix in _TOKENIZER_SUFFIXES and stat.st_size > files.MOST_BYTES:
+        return ""  # whatever reads it will refuse it, and need not wait for its hash
     if stat.st_size < _LARGE_BYTES or abs(time.time() - stat.st_ctime) < _SETTLED_SECONDS:
         return files.sha256(path)
     notes = home.home() / "hashes"

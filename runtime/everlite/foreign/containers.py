@@ -5,6 +5,7 @@ import shutil
 import struct
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -143,20 +144,29 @@ def _task(file: BinaryIO, size: int, folder: Path) -> Metadata:
         return Metadata(parameters=parameters)
 
 
-def unpack(path: Path, folder: Path) -> Metadata:
-    """The kind of file is told by its content. Errors speak of it as "it"."""
+def _tflite(file: BinaryIO, size: int, folder: Path) -> Metadata:
+    _copy(file, size, folder / GRAPH)
+    return Metadata()
+
+
+def reader_of(path: Path) -> Callable[[BinaryIO, int, Path], Metadata]:
+    """The kind of file is told by its first bytes. Errors speak of it as "it"."""
     with path.open("rb") as file:
-        head = file.read(8)
-        file.seek(0)
-        if head[4:] == b"TFL3":
-            shutil.copyfile(path, folder / GRAPH)
-            return Metadata()
-        if head == b"LITERTLM":
-            read = _litertlm
-        elif b"PK" in head:
-            read = _task
-        else:
-            raise Error("it is not a .litertlm, .task or .tflite file")
+        head = file.read(_PREAMBLE.size)
+    if head[4:8] == b"TFL3":
+        return _tflite
+    if head[:8] == b"LITERTLM":
+        if int.from_bytes(head[-8:], "little") > MOST_BYTES:
+            raise Error("it is damaged (its header has an impossible size); download it again")
+        return _litertlm
+    if b"PK" in head[:8]:
+        return _task
+    raise Error("it is not a .litertlm, .task or .tflite file")
+
+
+def unpack(path: Path, folder: Path) -> Metadata:
+    read = reader_of(path)
+    with path.open("rb") as file:
         try:
             metadata = read(file, os.fstat(file.fileno()).st_size, folder)
         except (zlib.error, zipfile.BadZipFile, EOFError, RuntimeError, *MISREADS) as error:

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from everlite.common import checks, home, records
@@ -102,6 +104,14 @@ def warn_of_lost_metadata(contents: manifest.Manifest) -> None:
         )
 
 
+@contextmanager
+def _errors_of(file: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise Error(f"cannot run {file}: {error}") from None
+
+
 def import_model(file: PathLike, tokenizer: PathLike | None = None) -> Path:
     """Unpacks a `.litertlm`, `.task` or `.tflite` text model into EVERLITE_HOME, once, and returns the bundle's folder.
 
@@ -112,6 +122,8 @@ def import_model(file: PathLike, tokenizer: PathLike | None = None) -> Path:
     if tokenizer is not None:
         place = checks.path("tokenizer", tokenizer)
     with file_errors(f"import {file}"):
+        with _errors_of(file):
+            containers.reader_of(path)  # what is plainly wrong is refused before all of it is hashed
         inputs = [path]
         if place:
             inputs.append(place)
@@ -122,10 +134,8 @@ def import_model(file: PathLike, tokenizer: PathLike | None = None) -> Path:
         assert folder
         if not is_whole(folder) or _VERSION_KEY not in manifest.read(folder).options:
             with destination.publishing(folder, ours=True) as new:
-                try:
+                with _errors_of(file):
                     write_bundle(path, place, new, {"source": path.name, "model_type": IMPORTED})
-                except Error as error:
-                    raise Error(f"cannot run {file}: {error}") from None
                 if destination.short_name(path.name, inputs) != name:  # or it would pass for the old file for good
                     raise FileChangedError(path)
             open_bundle(folder).note_checked()
