@@ -82,11 +82,11 @@ def source() -> str:
     return str(folder)
 
 
-def exported(weights: str = "int8") -> Path:
+def exported(weights: str = "int8", device: str = "cpu") -> Path:
     """From EVERLITE_HOME, so `everlite rm` the model after a change to the exporter."""
     if MODEL.value in shapes.SHAPES:  # random weights have no quality to calibrate for
-        return everlite_export.export(source(), weights=weights, calibrate=False)
-    return everlite_export.export(source(), weights=weights)
+        return everlite_export.export(source(), weights=weights, calibrate=False, device=device)
+    return everlite_export.export(source(), weights=weights, device=device)
 
 
 def prompt(length: int, seed: int = 0) -> list[int]:

@@ -54,11 +54,12 @@ class Peers:
         output = run(self.llama_cpp("llama-batched-bench"), "-m", self.gguf("Q8_0"), *options).output
         return _figure(r'"t_pp": ([\d.]+)', output), _figure(r'"t_tg": ([\d.]+)', output)
 
-    def litert_lm_rate(self, length: int, decoded: int, file: Path | None = None) -> float:
+    def litert_lm_rate(self, length: int, decoded: int, file: Path | None = None, backend: str = "cpu") -> float:
         program = self._environment("litert-lm", [LITERT_LM]) / "litert-lm"
         file = file or self.litertlm()
         options = ["-p", str(length), "-d", str(decoded or 1), "--max-num-tokens", str(CONTEXT)]
-        output = run(program, "benchmark", file, *options, "--cpu-thread-count", self.threads).output
+        options += ["--backend", backend, "--cpu-thread-count", self.threads]
+        output = run(program, "benchmark", file, *options).output
         phase = "Decode" if decoded else "Prefill"
         return _figure(rf"{phase} speed: +([\d.]+)", output)
 

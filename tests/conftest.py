@@ -57,13 +57,15 @@ def make(tmp_path_factory, _home):
 
     @functools.cache
     def build(key):
-        weights, cache, options = json.loads(key)
+        weights, cache, device, options = json.loads(key)
         folder = tmp_path_factory.mktemp("model")
         checkpoint = tiny.write_checkpoint(folder / "checkpoint", **options)
-        bundle = everlite_export.export(checkpoint, folder / "bundle", weights, cache)
+        bundle = everlite_export.export(checkpoint, folder / "bundle", weights, cache, device=device)
         return SimpleNamespace(checkpoint=checkpoint, bundle=bundle)
 
-    return lambda weights="float32", cache=None, **options: build(json.dumps([weights, cache, options], sort_keys=True))
+    return lambda weights="float32", cache=None, device="cpu", **options: build(
+        json.dumps([weights, cache, device, options], sort_keys=True)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -32,6 +32,12 @@ def define_loading(values: flags.FlagValues) -> None:
     flags.DEFINE_string("tokenizer", None, tokenizer, flag_values=values)
     define_threads(values)
     define_revision(values)
+    define_device(values)
+
+
+def define_device(values: flags.FlagValues) -> None:
+    text = "Where a text model runs: cpu, gpu, or auto for a real GPU if it works and otherwise the CPU."
+    flags.DEFINE_enum("device", "cpu", ["cpu", "gpu", "auto"], text, flag_values=values)
 
 
 def define_revision(values: flags.FlagValues) -> None:
@@ -66,18 +72,24 @@ def draft(values: flags.FlagValues, stack: ExitStack) -> str | everlite.Model:
     return stack.enter_context(everlite.load(bundle, context, threads=values.threads))
 
 
-def resolve(model: str, tokenizer: str | None = None, revision: str | None = None) -> Path:
+def resolve(model: str, tokenizer: str | None = None, revision: str | None = None, device: str = "cpu") -> Path:
     """A bundle, exporting it first if `model` is a hub id or a checkpoint folder, perhaps with `:weights` after it."""
-    if revision is None:
-        if os.path.isfile(model):  # noqa: PTH113 (pathlib's raises on a name that is too long)
-            return everlite.import_model(model, tokenizer)
-        bundle = everlite.find_bundle(model)
-        if bundle:
-            return bundle
-    elif os.path.exists(model):  # noqa: PTH110
+    if revision is not None and os.path.exists(model):  # noqa: PTH110 (pathlib's raises on a name that is too long)
         raise everlite.Error(f"--revision is for a hub id, and {model} is on this machine")
+    if os.path.isfile(model):  # noqa: PTH113
+        return everlite.import_model(model, tokenizer)
     source, weights = split_weights(model)
-    return everlite_export.export(source, weights=weights, revision=revision)
+    for_gpu = device == "gpu" or (device == "auto" and bool(everlite.find_gpu()))
+    bundle = everlite.find_bundle(model) if revision is None else None
+    if bundle and not (for_gpu and _can_gain_gpu_graphs(bundle, model)):
+        return bundle
+    return everlite_export.export(source, weights=weights, revision=revision, device="gpu" if for_gpu else "cpu")
+
+
+def _can_gain_gpu_graphs(bundle: Path, model: str) -> bool:
+    """Whether it lacks them, and was named by a hub id that could be exported again."""
+    info = everlite.describe_bundle(bundle)
+    return info.kind == "text" and not info.gpu and info.source == split_weights(model)[0] and "/" in info.source
 
 
 def split_weights(model: str) -> tuple[str, str]:
@@ -88,8 +100,10 @@ def split_weights(model: str) -> tuple[str, str]:
     return model, "int8"
 
 
-def of_kind(kind: str, model: str, tokenizer: str | None = None, revision: str | None = None) -> Path:
-    bundle = resolve(model, tokenizer, revision)
+def of_kind(
+    kind: str, model: str, tokenizer: str | None = None, revision: str | None = None, device: str = "cpu"
+) -> Path:
+    bundle = resolve(model, tokenizer, revision, device)
     found = everlite.describe_bundle(bundle).kind
     if found != kind:
         raise everlite.Error(f"{model} is a {found} model; use `everlite {_COMMAND_FOR_KIND[found]}`")
@@ -97,12 +111,13 @@ def of_kind(kind: str, model: str, tokenizer: str | None = None, revision: str |
 
 
 def load(model: str, values: flags.FlagValues, **changes: Any) -> everlite.Model:
-    settings = {name: values[name].value for name in ("context", "keep", "drop", "on_full", "threads")}
+    settings = {name: values[name].value for name in ("context", "keep", "drop", "on_full", "threads", "device")}
     settings |= changes
     revision = settings.pop("revision", values.revision)
     if values.checkpoint and os.path.isfile(model):  # noqa: PTH113
         settings["rotary"] = everlite_export.rotary_settings(values.checkpoint)
-    loaded: everlite.Model = everlite.load(of_kind("text", model, values.tokenizer, revision), **settings)
+    bundle = of_kind("text", model, values.tokenizer, revision, settings["device"])
+    loaded: everlite.Model = everlite.load(bundle, **settings)
     _mention_faster_export(loaded.path)
     return loaded
 

@@ -32,6 +32,7 @@ def export(
     format: str = "bundle",
     context: int | None = None,
     revision: str | None = None,
+    device: str = "cpu",
 ) -> Path:
     """Turns a checkpoint, given as a hub id or a folder, into a bundle, and returns the bundle's folder.
 
@@ -44,8 +45,9 @@ def export(
     drafter_without: any of "norms", "gate" and "windows": parts of the drafter to switch off, for diagnosis.
     format: "litertlm" writes one file for LiteRT-LM instead, with a float32 cache of `context` tokens.
     revision: a branch, tag or commit of a hub id. Left out, it is the main branch.
+    device: "gpu" adds the GPU's graphs to a text model's bundle, which still runs on a CPU.
     """
-    options = Options.checked(weights, cache, calibrate, lora, drafter, drafter_without)
+    options = Options.checked(weights, cache, calibrate, lora, drafter, drafter_without, device)
     checkpoint = Source.find(source, revision)
     if not checkpoint.on_hub:  # its name in the home must follow its model's files too
         checkpoint, options = _with_base(checkpoint, options)
@@ -59,8 +61,10 @@ def export(
         raise Error("a bundle's context is chosen when it is loaded; only the litertlm format takes one")
     with file_errors(f"read {source}"):
         folder = checkpoint.in_home(options.variant(checkpoint.revision)) if output is None else _absolute(output)
-    if output is None and is_whole(folder):
-        return folder
+        twin = checkpoint.in_home(dataclasses.replace(options, device="gpu").variant(checkpoint.revision))
+    for installed in (folder, twin):  # an export for the GPU serves the CPU too
+        if output is None and is_whole(installed):
+            return installed
 
     from everlite_export._pipeline import write_bundle  # slow to import
 

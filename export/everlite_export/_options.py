@@ -17,6 +17,7 @@ from everlite_export._checkpoint.source import Source
 
 WEIGHTS = ("float32", "int8", "int4")
 CACHES = ("float32", "int8")
+DEVICES = ("cpu", "gpu")
 DRAFTER_PARTS = ("norms", "gate", "windows")
 
 
@@ -53,6 +54,7 @@ class Options:
     drafter: Source | None = None
     drafter_without: tuple[str, ...] = ()
     captures: tuple[int, ...] = ()  # for training a drafter
+    device: Literal["cpu", "gpu"] = "cpu"
 
     @classmethod
     def checked(
@@ -63,6 +65,7 @@ class Options:
         lora: PathLike | None,
         drafter: PathLike | None,
         drafter_without: Sequence[str],
+        device: str = "cpu",
     ) -> "Options":
         parts = [drafter_without] if isinstance(drafter_without, str) else drafter_without
         if parts and drafter is None:
@@ -74,6 +77,7 @@ class Options:
             None if lora is None else Source.find(lora),
             None if drafter is None else Source.find(drafter),
             tuple(sorted({_one_of("drafter_without", part, DRAFTER_PARTS) for part in parts})),
+            device=_one_of("device", device, DEVICES),
         )
 
     def variant(self, revision: str | None) -> str:
@@ -91,6 +95,8 @@ class Options:
             parts.append(f"lora-{self.lora.adapter_name}")
         if self.drafter:
             parts += [f"drafter-{self.drafter.short_name}", *(f"no-{part}" for part in self.drafter_without)]
+        if self.device != "cpu":
+            parts.append(self.device)
         variant = "+".join(parts)
         return variant if len(variant) <= 128 else f"{variant[:119]}-{hashlib.sha256(variant.encode()).hexdigest()[:8]}"
 
@@ -100,6 +106,8 @@ class Options:
         if isinstance(self.calibrate, Path):
             with file_errors(f"read {self.calibrate}"):
                 result["calibrate"] = f"text with sha256 {files.sha256(self.calibrate)[:16]}"
+        if self.device != "cpu":
+            result["device"] = self.device
         if self.drafter:
             result["drafter"] = ", no ".join([self.drafter.name, *self.drafter_without])
         return result | ({"lora": self.lora.name} if self.lora else {})

@@ -8,9 +8,11 @@ import numpy as np
 
 import everlite
 from everlite import Error
+from everlite.common import files
 from everlite.format import manifest
+from everlite.format.gpu import GpuGraphs
 from everlite.text import settings as text
-from everlite_export import _calibration_text, _trial, _writing, nn
+from everlite_export import _calibration_text, _notices, _trial, _writing, nn
 from everlite_export._checkpoint.config import read_config
 from everlite_export._checkpoint.names import text_name
 from everlite_export._checkpoint.source import Source
@@ -23,7 +25,7 @@ from everlite_export._options import Options
 from everlite_export._passes import basis, fold, quantize
 from everlite_export._passes.adapters import MergedFiles
 from everlite_export._passes.calibrate import calibrate
-from everlite_export._targets import cpu, cpu_speech, fused
+from everlite_export._targets import cpu, cpu_speech, fused, gpu
 from everlite_export._targets.decoder import cache_layout
 from everlite_export._targets.direct import DirectLowering
 from everlite_export._targets.experts import portable_rows
@@ -53,10 +55,10 @@ def describe(source: Source, lora: Source | None = None) -> Described:
         raise Error(f"{source.name} is a speech model, and this is for text models")
 
     def open_files() -> TensorFiles:
-        files = TensorFiles.of(source, text_name)
+        tensors = TensorFiles.of(source, text_name)
         if lora:
-            return MergedFiles(files, lora)
-        return files
+            return MergedFiles(tensors, lora)
+        return tensors
 
     network = build_network(model_type, nn.Builder(open_files), config)
     overlay = None
@@ -157,7 +159,16 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
     direct_graphs = []
     if options.weights != "float32":
         direct_graphs = fused.lower_direct(network, weights, layout, drafter)
-    look_up_tables = _writing.write_graphs(described.source, portable_graphs + fused_graphs + direct_graphs, folder)
+    graphs = portable_graphs + fused_graphs + direct_graphs
+    look_up_tables = _writing.write_graphs(described.source, graphs, folder)
+    for_gpu = None
+    if options.device == "gpu":
+        # Saved sessions name the hash of the graph as it is now, so that they pass between the two exports.
+        cpu_sha256 = files.sha256(folder / manifest.GRAPH)
+        (folder / manifest.GRAPH).unlink()
+        gpu_graphs, slots = gpu.lower(network, weights, layout, drafter, portable_graphs)
+        for_gpu = GpuGraphs(gpu.step_rows(network), slots, cpu_sha256)
+        look_up_tables = _writing.write_graphs(described.source, graphs + gpu_graphs, folder)
     for name, content in settings.files.items():
         (folder / name).write_bytes(content)
     for name, read in tables.items():
@@ -188,6 +199,7 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
         layers=len(network.layer_outputs),
         portable_rows=portable_rows(ordered(network.hidden)),
         tables=look_up_tables or None,
+        gpu=for_gpu,
     )
     description.write(folder)
     _trial.try_out(folder)
@@ -199,6 +211,8 @@ def _write_speech(source: Source, config: nn.Config, options: Options, folder: P
     for name, given in {"calibrate": calibrates, "lora": options.lora, "drafter": options.drafter}.items():
         if given:
             raise Error(f"{source.name} is a speech model, and {name} is for text models")
+    if options.device == "gpu":
+        _notices.warn(f"{source.name} is a speech model, so it is exported for the CPU alone")
     settings = read_settings(source, config)
     network = nemotron.build(TensorFiles.of(source), settings)
     weights = run_speech_passes(network, options.weights)

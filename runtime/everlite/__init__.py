@@ -2,6 +2,7 @@
 
 from everlite import kv_utils
 from everlite._api.describing import describe_bundle
+from everlite._api.device import find_gpu
 from everlite._api.load import load
 from everlite._api.model import Model
 from everlite._api.options import Options
@@ -46,6 +47,7 @@ __all__ = [
     "Transcript",
     "describe_bundle",
     "find_bundle",
+    "find_gpu",
     "import_model",
     "kv_utils",
     "list_bundles",

@@ -41,3 +41,17 @@ def trained(model, options, ids, folder):
         logits = model(input_ids=torch.tensor([ids])).logits[0].numpy()
     model.save_pretrained(folder)
     return logits
+
+
+def litert_lm_answer(file, prompt, tokens, on_gpu=False):
+    """Greedy, with no chat template."""
+    import litert_lm
+
+    backend = litert_lm.Backend.GPU() if on_gpu else litert_lm.Backend.CPU()
+    options = {"sampler_config": litert_lm.SamplerConfig(top_k=1), "max_output_tokens": tokens}
+    with (
+        litert_lm.Engine(str(file), backend=backend, cache_dir=":nocache") as engine,
+        engine.create_session(apply_prompt_template=False, **options) as session,
+    ):
+        session.run_prefill([prompt])
+        return session.run_decode().texts[0]

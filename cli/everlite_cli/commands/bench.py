@@ -53,6 +53,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
             "prefill_rate": round(statistics.median(s.prefill_rate for s in runs), 1),
             "decode_rate": round(statistics.median(s.decode_rate for s in runs), 1),
             "evictions": runs[0].evictions,
+            "device": model.adapter or "cpu",
             "threads": model.threads,
             "kernels": model.kernels,
             "products": model.products,

@@ -22,7 +22,7 @@ _DEFAULT_PIECES = 8
 
 def define(values: flags.FlagValues) -> None:
     here: dict[str, Any] = {"flag_values": values}
-    flags.DEFINE_string("reference", None, "The model to compare with, such as MODEL:float32.", **here)
+    flags.DEFINE_string("reference", None, "The model to compare with, on the CPU, such as MODEL:float32.", **here)
     keep = "--keep for the reference, which is MODEL itself unless --reference is given."
     flags.DEFINE_integer("reference_keep", None, keep, **here)
     flags.DEFINE_string("plot", None, "Draw loss against position into this .svg file.", **here)
@@ -66,7 +66,9 @@ def _check_picture(picture: Path) -> None:
 
 def _load_reference(name: str, values: flags.FlagValues) -> everlite.Model:
     reference = values.reference or name
-    changes = {}
+    changes: dict[str, Any] = {}
+    if values.reference:
+        changes["device"] = "cpu"
     if values.reference_keep is not None:
         changes["keep"] = values.reference_keep
     if models.split_weights(reference)[0] != models.split_weights(name)[0]:

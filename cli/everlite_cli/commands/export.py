@@ -25,6 +25,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("lora", None, "A PEFT adapter to merge in: a hub id or a folder.", **here)
     flags.DEFINE_string("drafter", None, "A DFlash drafter, for speculative decoding: a hub id or a folder.", **here)
     flags.DEFINE_list("drafter_without", [], "Parts of the drafter to switch off: norms, gate, windows.", **here)
+    flags.DEFINE_string("device", "cpu", "Or gpu, to add the GPU's graphs. The bundle still runs on a CPU.", **here)
     models.define_revision(values)
 
 
@@ -38,8 +39,6 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         raise everlite.Error(f"there is one argument too many, {texts[-1]!r}; the output folder goes after -o")
     if texts:
         calibrate = texts[0]
-    options = {
-        name: values[name].value
-        for name in ("weights", "cache", "lora", "drafter", "drafter_without", "format", "context", "revision")
-    }
+    names = "weights", "cache", "lora", "drafter", "drafter_without", "format", "context", "revision", "device"
+    options = {name: values[name].value for name in names}
     print(everlite_export.export(model, values.output, calibrate=calibrate, **options))

@@ -50,8 +50,8 @@ def _load(
     name: str, values: flags.FlagValues, draft: str | everlite.Model, stack: ExitStack
 ) -> everlite.Model | everlite.SpeechModel:
     """The model lives as long as `stack`."""
-    bundle = models.resolve(name, values.tokenizer, values.revision)
-    if everlite.describe_bundle(bundle).kind == "speech":
+    bundle = models.resolve(name, values.tokenizer, values.revision, values.device)
+    if everlite.describe_bundle(bundle).kind == "speech":  # always on the CPU
         speech = stack.enter_context(everlite.load(bundle, lookahead=values.lookahead, threads=values.threads))
         speech.prepare()
         return speech

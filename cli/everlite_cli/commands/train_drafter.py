@@ -24,12 +24,13 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("layers", 2, "The drafter's layers.", **here)
     flags.DEFINE_integer("block", 4, "Rows in a block: one more than the tokens that it drafts.", **here)
     models.define_revision(values)
+    models.define_device(values)
     report.define_json(values)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     if not values.prompts:
         raise everlite.Error("name a file of prompts with --prompts")
-    options = {"layers": values.layers, "block": values.block, "revision": values.revision}
+    options = {name: values[name].value for name in ("layers", "block", "revision", "device")}
     trained = everlite_export.train_drafter(arguments[0], values.prompts, values.output, values.minutes, **options)
     report.record(dataclasses.asdict(trained), values.json)

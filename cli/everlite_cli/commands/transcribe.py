@@ -29,6 +29,7 @@ def define(values: flags.FlagValues) -> None:
     models.define_lookahead(values)
     models.define_threads(values)
     models.define_revision(values)
+    models.define_device(values)
 
 
 def _live(model: everlite.SpeechModel, values: flags.FlagValues, rate: int, blocks: listening.Blocks) -> None:
@@ -113,7 +114,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     if values.output:
         Path(values.output).mkdir(parents=True, exist_ok=True)
     bundle = models.of_kind("speech", name, revision=values.revision)
-    with everlite.load(bundle, lookahead=values.lookahead, threads=values.threads) as model:
+    with everlite.load(bundle, lookahead=values.lookahead, threads=values.threads, device=values.device) as model:
         model.stream(values.language)  # refuses a language once, not for each file
         if not live:
             _files(model, values, names)

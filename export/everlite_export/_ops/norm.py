@@ -6,7 +6,7 @@ import numpy as np
 
 from everlite.common.arrays import Array
 from everlite_export._ops.node import Node, Stateless
-from everlite_export._tflite.graph import Tensor
+from everlite_export._tflite.graph import LEAST_HALF, Operand, Tensor
 
 
 @dataclass(eq=False)
@@ -16,10 +16,16 @@ class RMSNorm(Stateless):
     size: int
     eps: float
 
-    def lower(self, x: Tensor) -> Tensor:
+    def lower(self, x: Tensor, scaled: bool = False) -> Tensor:
+        """If `scaled`, each run is first brought to at most 1, so that its squares and `eps` fit float16."""
         g = x.graph
         x = x.reshape(-1, self.size)
-        x *= g.unary("RSQRT", g.reduce("MEAN", g.unary("SQUARE", x)) + self.eps)
+        eps: Operand = self.eps
+        if scaled:
+            peak = g.reduce("REDUCE_MAX", g.unary("ABS", x)) + max(self.eps**0.5, LEAST_HALF)
+            x /= peak
+            eps = g.unary("SQUARE", (peak * 0 + self.eps**0.5) / peak)
+        x *= g.unary("RSQRT", g.reduce("MEAN", g.unary("SQUARE", x)) + eps)
         return x.reshape(-1, self.width)
 
     def evaluate(self, x: Array) -> Array:
@@ -32,9 +38,9 @@ class RMSNorm(Stateless):
 class LayerNorm(RMSNorm):
     """Subtracts each run's mean first."""
 
-    def lower(self, x: Tensor) -> Tensor:
+    def lower(self, x: Tensor, scaled: bool = False) -> Tensor:
         x = x.reshape(-1, self.size)
-        return super().lower(x - x.graph.reduce("MEAN", x))
+        return super().lower(x - x.graph.reduce("MEAN", x), scaled)
 
     def evaluate(self, x: Array) -> Array:
         runs = x.reshape(-1, self.size)

@@ -75,6 +75,15 @@ def packed(integers: Array, dtype: DType) -> Array:
     return (integers[:, ::2] & 15) | (integers[:, 1::2] << 4)
 
 
+def restored(weight: Stored) -> Iterator[Array]:
+    """Its bands in float32."""
+    for values, scales in weight.bands():
+        if weight.dtype == "int4":
+            halves = values.view(np.int8) << 4, values.view(np.int8)
+            values = (np.stack(halves, axis=-1) >> 4).reshape(len(values), -1)
+        yield values if scales is None else values * scales[:, None]
+
+
 def to_nearest(matrix: Matrix, dtype: DType) -> Stored:
     def bands() -> Iterator[tuple[Array, Array | None]]:
         for band in matrix.bands():

@@ -66,6 +66,12 @@ def cache_layout(nodes: Sequence[ops.Node], dtype: Literal["float32", "int8"]) -
     return CacheLayout(dtype, *usual_heads, layers, rotaries)
 
 
+def position_scale(positions: Tensor, beta: float, period: int) -> Tensor:
+    g = positions.graph
+    periods = g.unary("FLOOR", (positions + 0.5) * (1 / period))
+    return g.unary("LOG", periods + 1) * beta + 1
+
+
 class DecoderState(State, StepRows, ABC):
     """One KV cache in one signature. A target says where ids, angles and masks come from, and where the cache is."""
 
@@ -141,15 +147,13 @@ class DecoderState(State, StepRows, ABC):
 
     def _new_position_scale(self, beta: float, period: int) -> Tensor:
         """[sessions * rows, 1]."""
-        g = self.graph
-        periods = g.unary("FLOOR", (self.cache_positions() + 0.5) * (1 / period))
-        return g.unary("LOG", periods + 1) * beta + 1
+        return position_scale(self.cache_positions(), beta, period)
 
     def _new_rope_factors(self, rotary_index: int, heads: int, head_dim: int) -> list[Tensor]:
         """What multiplies each channel itself, the one half a rotation later, and the one half a rotation earlier."""
         g = self.graph
         cos, sin = self.angles(rotary_index)
-        zero = sin - sin
+        zero = sin * 0
         factors = [[cos, cos], [g.unary("NEG", sin), zero], [zero, sin]]
         unrotated = head_dim - 2 * sin.shape[1]  # channels
         if unrotated:
@@ -173,5 +177,5 @@ class DecoderState(State, StepRows, ABC):
         blocks = x.reshape(-1, self.rows * node.width)
         gap = node.rows * node.width
         edge = g.slice(blocks, 1, 0, gap)
-        zeros = edge - edge
+        zeros = edge * 0
         return g.concat([zeros, g.slice(blocks, 1, 0, blocks.shape[1] - gap)], 1).reshape(-1, node.width)

@@ -1,5 +1,6 @@
 """What every target shares: the walk over a network, the stateless operations, and the weights."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -18,6 +19,7 @@ class Weights:
     def __init__(self, storage: Mapping[Matrix, Stored]) -> None:
         self._storage = storage
         self._stacks: dict[tuple[Matrix, ...], Stored] = {}
+        self.side_by_side = functools.cache(experts.side_by_side)
 
     def of(self, *matrices: Matrix) -> Stored:
         """One above the other, as the same object each time."""
@@ -91,3 +93,19 @@ class Lowering:
 
     def _multiply(self, source: ops.Node, weight: Stored, bias: Array | None) -> Tensor:
         return self.graph.linear(self.values[source], weight, bias)
+
+
+class GpuLowering(Lowering):
+    """For a signature that a GPU may run in float16."""
+
+    def _lower(self, node: ops.Node, state: State) -> Tensor:
+        if isinstance(node, ops.RMSNorm):
+            return node.lower(self.values[node.inputs[0]], scaled=True)
+        if isinstance(node, ops.Experts):
+            x, logits = (self.values[source] for source in node.inputs)
+            gate, up, down = map(self._weights.of, node.matrices)
+            return experts.lower_dense(node, x, logits, gate, up, self._weights.side_by_side(down, node.count))
+        return super()._lower(node, state)
+
+    def _multiply(self, source: ops.Node, weight: Stored, bias: Array | None) -> Tensor:
+        return self.graph.linear_for_gpu(self.values[source], weight, bias)

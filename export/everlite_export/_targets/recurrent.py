@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from everlite import Error
+from everlite.format import gpu
 from everlite.format.layout import Signature
 from everlite.format.manifest import CONVOLUTION, SCAN
 from everlite.format.recurrence import Convolutions, Recurrence, Scans, halvings
@@ -73,11 +74,12 @@ class RecurrentLayers(StepRows):
     def scan(self, node: ops.Scan, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None = None) -> Tensor:
         """All the rows at once, as in Yang et al., Gated Delta Networks (2025), with a tree for the causal mask."""
         graph = self.graph
-        matrix = self._per_session(f"matrix_{len(self._new_rows['keys'])}", node.heads, node.key_size, node.value_size)
+        name = self._matrix_name(len(self._new_rows["keys"]))
+        matrix = self._per_session(name, node.heads, node.key_size, node.value_size)
         queries = self._for_each_head(node, q)
         keys = self._for_each_head(node, k)
         sees = self._square("sees_0", True)
-        totals = graph.matmul(sees, self.by_head(g, 1))  # of g, from the first row to each
+        totals = self._totals(sees, g)
         differences = totals.transpose(0, 1, 3, 2) - totals
         between = graph.unary("EXP", graph.unary("NEG", graph.unary("RELU", differences))) * sees
         since_start = graph.unary("EXP", totals)
@@ -86,13 +88,24 @@ class RecurrentLayers(StepRows):
         if beta:
             strengths = self.by_head(beta, 1)
             deltas = (deltas - graph.matmul(keys, matrix) * since_start) * strengths
-            deltas = self._solve(graph.matmul(keys, keys, transpose_y=True) * between * strengths, deltas)
+            deltas = self._solve(graph.matmul(keys * strengths, keys, transpose_y=True) * between, deltas)
         weights = graph.matmul(queries, keys, transpose_y=True) * between
         result = graph.matmul(queries, matrix) * since_start + graph.matmul(weights, deltas)
+        self._advance(matrix, keys, deltas, totals)
         self._log("keys", k, node.key_heads)
         self._log("deltas", self.by_row(deltas) if beta else v, node.heads)
         self._log("decays", graph.unary("EXP", g), node.heads)
         return self.by_row(result)
+
+    def _totals(self, sees: Tensor, g: Tensor) -> Tensor:
+        """Of g, from the first row to each: [sessions, heads, rows, 1]."""
+        return self.graph.matmul(sees, self.by_head(g, 1))
+
+    def _matrix_name(self, layer: int) -> str:
+        return f"matrix_{layer}"
+
+    def _advance(self, matrix: Tensor, keys: Tensor, deltas: Tensor, totals: Tensor) -> None:
+        """The runtime does it, from the log."""
 
     def _for_each_head(self, node: ops.Scan, x: Tensor) -> Tensor:
         """[sessions, heads, rows, key_size]."""
@@ -120,6 +133,30 @@ class RecurrentLayers(StepRows):
         for name, layers in self._new_rows.items():
             rows = self.graph.concat(layers, 1).reshape(-1, len(layers), *self._new_shapes[name])
             self.graph.output(f"new_{name}", rows, resizable=[0])
+
+
+class ResidentRecurrentLayers(RecurrentLayers):
+    """For the GPU. A scan also gives its matrix after a chain of rows, so that the next step needs no upload."""
+
+    def _matrix_name(self, layer: int) -> str:
+        return gpu.matrix_name(layer)
+
+    def _totals(self, sees: Tensor, g: Tensor) -> Tensor:
+        """The accelerator's products do not broadcast."""
+        return self.graph.matmul(sees, g.reshape(1, 1, self.rows, -1)).transpose(0, 3, 2, 1)
+
+    @functools.cached_property
+    def _last_and_real(self) -> list[Tensor]:
+        """Each [1, 1, rows, 1]: a one for the chain's last row, and for each row that is not padding."""
+        return [self.graph.input(name, (1, 1, self.rows, 1)) for name in ("last", "real")]
+
+    def _advance(self, matrix: Tensor, keys: Tensor, deltas: Tensor, totals: Tensor) -> None:
+        g = self.graph
+        last, real = self._last_and_real
+        total = g.reduce("SUM", (totals * last).transpose(0, 1, 3, 2))
+        left = g.unary("EXP", g.unary("NEG", g.unary("RELU", totals - total))) * real  # of each row's term, at the end
+        terms = g.matmul(keys.transpose(0, 1, 3, 2), deltas * left)
+        g.output(matrix.name, matrix * g.unary("EXP", total) + terms)
 
 
 class FusedRecurrentLayers(RecurrentLayers):

@@ -17,6 +17,7 @@ DType = Literal["float32", "int32", "int8", "int4", "uint8"]
 Shape = tuple[int, ...]
 
 INT8_STEP = 1 / 127  # an int8 tensor that is not a weight stands for values from -1 to 1
+LEAST_HALF = 2**-14  # the least normal float16
 FREE_AXIS = 2  # the size of a resizable axis at load; above 1, so that XNNPACK cannot take it for one that broadcasts
 _VALID = 1  # in the schema's Padding
 _INT32 = 2  # in its TensorType
@@ -46,9 +47,14 @@ class Stored:
 
 @dataclass(frozen=True)
 class Scales:
-    """Those of a weight's rows, as a tensor of their own."""
+    """Those of a weight's rows, or one factor of them. A GPU reads them as float16, and raises any that is too small."""
 
     weight: Stored
+    factor: Literal["whole", "raised", "rest"] = "whole"
+
+    def values(self, scales: Array) -> Array:
+        raised = np.maximum(scales, LEAST_HALF)
+        return np.asarray({"whole": scales, "raised": raised, "rest": scales / raised}[self.factor], "<f4")
 
 
 def stack(parts: Sequence[Stored]) -> Stored:
@@ -65,6 +71,7 @@ class Tensor:
     dtype: DType
     name: str = ""
     data: Array | Stored | Scales | None = None
+    scales: Scales | None = None  # of an integer weight
     resizable: Sequence[int] = ()  # axes
     view_of: "Tensor | None" = None  # for the result of a reshape
     columns_of: "tuple[Tensor, int] | None" = None  # for a slice of a matrix's columns: that matrix, and the first
@@ -148,7 +155,8 @@ class Graph:
         if key not in self._constants:
             dtype: Any = str(value.dtype)
             name = value.name if isinstance(value, Stored) else ""
-            self._constants[key] = Tensor(self, value.shape, dtype, name, value)
+            scales = Scales(value) if isinstance(value, Stored) else None
+            self._constants[key] = Tensor(self, value.shape, dtype, name, value, scales)
         return self._constants[key]
 
     def bytes_of(self, weight: Stored) -> Tensor:
@@ -257,6 +265,14 @@ class Graph:
         shape = (*x.shape[:-1], weight.shape[0])
         return self.apply("FULLY_CONNECTED", inputs, shape, ("FullyConnectedOptions", options))
 
+    def linear_for_gpu(self, x: Tensor, weight: Stored, bias: Array | None = None) -> Tensor:
+        """The same, with scales that float16 can hold. The rest of each multiplies the result."""
+        if weight.dtype == "float32":
+            return self.linear(x, weight, bias)
+        self.constant(weight).scales = Scales(weight, "raised")
+        result = self.linear(x, weight) * Tensor(self, (1, weight.shape[0]), "float32", data=Scales(weight, "rest"))
+        return result if bias is None else result + bias
+
     def pad(self, x: Tensor, axis: int, before: int, after: int) -> Tensor:
         """With zeros."""
         amounts = np.zeros((len(x.shape), 2), np.int32)
@@ -284,3 +300,8 @@ class Graph:
         return self.apply(
             "EMBEDDING_LOOKUP", [ids, self.constant(table)], (*ids.shape, table.shape[1]), None, "float32"
         )
+
+    def gather(self, ids: Tensor, table: Stored) -> Tensor:
+        """The same, for a float32 table."""
+        options = "GatherOptions", {"axis": 0}
+        return self.apply("GATHER", [self.constant(table), ids], (*ids.shape, table.shape[1]), options)

@@ -35,7 +35,7 @@ class _Flatbuffer:
         self.codes: dict[str, int] = {}
         self.buffers = [self.table("Buffer")]  # buffer 0 means "no data"
         self.offset_blanks: dict[Stored, int] = {}
-        self.scale_blanks: dict[Stored, list[int]] = defaultdict(list)
+        self.scale_blanks: dict[Stored, list[tuple[int, Scales]]] = defaultdict(list)
 
     def once(self, key: object, build: Callable[[], int]) -> int:
         if key not in self.shared:
@@ -74,21 +74,20 @@ class _Flatbuffer:
             self.builder.Prep(_ALIGNMENT, len(content))  # LiteRT hands a custom operator no memory on a lesser boundary
             vector = self.builder.CreateByteVector(content)
             if isinstance(data, Scales):
-                self.scale_blanks[data.weight].append(vector - 4)
+                self.scale_blanks[data.weight].append((vector - 4, data))
             self.buffers.append(self.table("Buffer", data=vector))
         return len(self.buffers) - 1
 
-    def quantization(self, weight: Stored | None) -> int:
+    def quantization(self, of: Scales | None) -> int:
         """One scale for each row of a weight; for an activation, one in all."""
-        count = weight.shape[0] if weight else 1
+        count = of.weight.shape[0] if of else 1
         scales = self.builder.CreateNumpyVector(np.full(count, INT8_STEP, "<f4"))
-        if weight:
-            self.scale_blanks[weight].append(scales - 4)  # past the vector's length
+        if of:
+            self.scale_blanks[of.weight].append((scales - 4, of))  # past the vector's length
         return self.table("QuantizationParameters", scale=scales, zeroPoint=self.vector(np.zeros(count), "<i8"))
 
     def tensor(self, tensor: Tensor, index: int) -> int:
         data = tensor.data
-        weight = data if isinstance(data, Stored) else None
         fields = {"shape": self.vector(tensor.shape), "type": getattr(schema.TensorType, tensor.dtype.upper())}
         fields["name"] = self.string(tensor.name or f"t{index}")
         if tensor.resizable:
@@ -98,7 +97,7 @@ class _Flatbuffer:
             key = data if isinstance(data, Stored | Scales) else data.tobytes()
             fields["buffer"] = self.once(("buffer", key), lambda: self.buffer(data))
         if tensor.dtype in ("int8", "int4"):
-            fields["quantization"] = self.once(("scales", weight), lambda: self.quantization(weight))
+            fields["quantization"] = self.once(("scales", tensor.scales), lambda: self.quantization(tensor.scales))
         return self.table("Tensor", **fields)
 
     def operator(self, operator: Operator, indices: Mapping[Tensor, int]) -> int:
@@ -179,10 +178,10 @@ def write(path: Path, graphs: Sequence[Graph], advance: Callable[[int], object] 
                 if band_scales is not None:
                     scales += band_scales.astype("<f4").tobytes()
             assert file.tell() - start == weight.nbytes, weight.name
-            for scale_blank in flatbuffer.scale_blanks[weight]:
+            for scale_blank, wanted in flatbuffer.scale_blanks[weight]:
                 assert len(scales) == 4 * weight.shape[0], weight.name
                 at = len(header) - scale_blank
-                header[at : at + len(scales)] = scales
+                header[at : at + len(scales)] = wanted.values(np.frombuffer(scales, "<f4")).tobytes()
         file.write(bytes(2 * _ALIGNMENT))  # XNNPACK reads a little past the last tensor
         file.seek(0)
         file.write(header)

@@ -25,13 +25,15 @@ def train_drafter(
     layers: int = 2,
     block: int = 4,
     revision: str | None = None,
+    device: str = "cpu",
 ) -> Trained:
     """Trains a drafter for a checkpoint on its own answers, and writes it to the folder `output`. Needs TensorFlow.
 
     prompts: files with a prompt on each line, as text or as `{"prompt": ...}`.
     minutes: for answering and training together. A call that was interrupted goes on when it is repeated.
+    device: where the model writes its answers, as for `everlite.load`.
     """
     from everlite_export._training.train import train
 
     files = [prompts] if isinstance(prompts, str | os.PathLike) else prompts
-    return train(source, files, Path(output), minutes, layers, block, revision)
+    return train(source, files, Path(output), minutes, layers, block, revision, device)

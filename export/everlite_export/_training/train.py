@@ -77,7 +77,7 @@ class _Run:
         with files.replacing(self.work / name) as temporary:
             temporary.write_bytes(content)
 
-    def answer(self, described: _pipeline.Described, options: Options, prompts: Sequence[str]) -> float:
+    def answer(self, described: _pipeline.Described, options: Options, prompts: Sequence[str], device: str) -> float:
         """Returns the seconds that it took, in all attempts."""
         waves = sorted(self.work.glob("wave-*"))
         spent = float(waves[-1].name.split("-")[2]) if waves else 0
@@ -89,7 +89,10 @@ class _Run:
         if not (bundle / MANIFEST).exists():
             with destination.publishing(bundle, ours=True) as new:
                 _pipeline.write_bundle(described.source, options, new)
-        with everlite.load(bundle, max_sessions=WAVE) as model, progress("Answering", round(budget), " seconds") as bar:
+        with (
+            everlite.load(bundle, max_sessions=WAVE, device=device) as model,
+            progress("Answering", round(budget), " seconds") as bar,
+        ):
             encoder = PromptEncoder(model)
             for first in range(len(waves) * WAVE, len(prompts), WAVE):
                 if first and spent > budget:
@@ -141,6 +144,7 @@ def train(
     layers: int,
     block: int,
     revision: str | None,
+    device: str,
 ) -> Trained:
     seconds = 60 * checks.number("minutes", minutes, 0.01, 1e5)
     sizes = {"layers": checks.integer("layers", layers, 1, 16), "block": checks.integer("block", block, 2, MAX_BLOCK)}
@@ -167,7 +171,8 @@ def train(
         plan["revision"] = described.source.revision
     with file_errors(f"write {output}"):
         run = _Run(work, plan | sizes, seconds)
-        spent = run.answer(described, Options("int8", "int8", captures=captures), texts)
+        options = Options("int8", "int8", captures=captures, device="cpu" if device == "cpu" else "gpu")
+        spent = run.answer(described, options, texts, device)
         try:
             answers = [answer for wave in sorted(work.glob("wave-*")) for answer in read_wave(wave)]
             if len(answers) < 2:

@@ -57,7 +57,7 @@ def system_length(tokenizer: Tokenizer, turns: Turns, messages: Sequence[Message
 
 
 def chat_rule(rule: Rule, turns: Turns, system_tokens: int) -> Rule:
-    most = max(rule.keep, min(rule.context // 2, rule.context - rule.drop))
+    most = rule.most_keep
     if system_tokens > most and rule.on_full == "evict":
         warn(
             f"the system prompt has {system_tokens} tokens, and only its first {most} are kept when the context fills;"

@@ -5,9 +5,9 @@ import os
 from collections.abc import Sequence
 from typing import overload
 
+from everlite._api.device import checked_device, open_on
 from everlite._api.engine import Engine, Limits
 from everlite._api.model import Model
-from everlite._backends.opening import open_backend
 from everlite._backends.requirements import require_memory
 from everlite._speech.model import SpeechModel
 from everlite._state.eviction import Rule
@@ -24,7 +24,7 @@ _ASSUMED_MEMORY = 8 << 30  # bytes, where the machine does not say
 
 
 @overload
-def load(path: PathLike, *, lookahead: int | None, threads: int | None = ...) -> SpeechModel: ...
+def load(path: PathLike, *, lookahead: int | None, threads: int | None = ..., device: str = ...) -> SpeechModel: ...
 @overload
 def load(
     path: PathLike,
@@ -39,6 +39,7 @@ def load(
     queue: int = ...,
     tokenizer: PathLike | None = ...,
     rotary: Rotary | Sequence[Rotary | None] | None = ...,
+    device: str = ...,
 ) -> Model: ...
 def load(
     path: PathLike,
@@ -54,6 +55,7 @@ def load(
     lookahead: int | None = None,
     tokenizer: PathLike | None = None,
     rotary: Rotary | Sequence[Rotary | None] | None = None,
+    device: str = "cpu",
 ) -> Model | SpeechModel:
     """Loads a bundle, given its folder or its name in `list_bundles`, or another exporter's file.
 
@@ -63,11 +65,15 @@ def load(
     Up to `max_sessions` answers are written at once, as far as their caches fit in `memory` bytes (by default an
     eighth of the machine's). Up to `queue` more wait, and any further raise QueueFullError.
 
+    `device` is "cpu", "gpu" or "auto". A bundle needs the GPU's graphs for the GPU. "auto" uses a real GPU if the model
+    runs on it, and otherwise the CPU.
+
     A speech model takes `threads`, and `lookahead`: the frames of 80 ms in a chunk, less one.
 
     A `.litertlm`, `.task` or `.tflite` file may take a `tokenizer`, as for `import_model`, and its `rotary` settings.
     Without those settings, each eviction reads the kept tokens again, and so drops half the context by default.
     """
+    device = checked_device(device)
     if threads is None:
         threads = machine.default_threads()
     threads = checks.integer("threads", threads, 1, _MAX_THREADS)
@@ -78,6 +84,8 @@ def load(
     found = open_bundle(path)
     manifest = found.manifest
     if isinstance(manifest, SpeechManifest):
+        if device == "gpu":
+            raise Error(f"{manifest.source} is a speech model, and only text models run on the GPU")
         require_memory(manifest, 0)
         return SpeechModel(Bundle(found.folder, manifest), lookahead, threads)
     if lookahead is not None:
@@ -97,7 +105,7 @@ def load(
         queue=checks.integer("queue", queue, 1),
     )
     bundle = Bundle(found.folder, manifest)
-    model = Model(Engine(bundle, open_backend(bundle, rule, threads), rule, limits))
+    model = Model(Engine(bundle, open_on(device, bundle, rule, threads), rule, limits))
     machine.trim_heap()
     return model
 

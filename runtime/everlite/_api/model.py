@@ -35,7 +35,9 @@ class Model(HasEngine):
         self.tokenizer = engine.tokenizer
         self.threads = engine.limits.threads
         self.kernels = engine.backend.selection.kernels or BUILT_IN
-        self.products = engine.backend.selection.products
+        self.products = "gpu" if engine.backend.adapter else engine.backend.selection.products
+        self.adapter = engine.backend.adapter
+        self.device = "gpu" if self.adapter else "cpu"
         self.max_sessions = engine.limits.max_sessions
         self.context = engine.rule.context
         self.keep = engine.rule.keep

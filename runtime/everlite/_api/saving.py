@@ -17,7 +17,6 @@ from everlite.common import checks
 from everlite.common.arrays import Array
 from everlite.common.errors import Error, first_line
 from everlite.format import saved_session
-from everlite.format.manifest import GRAPH
 from everlite.format.saved_session import SNAPSHOT, Header
 from everlite.format.states import Progress
 from everlite.text.template import checked_messages
@@ -39,7 +38,7 @@ def capture(engine: Engine, history: History, sequence: Sequence) -> tuple[Heade
     header = Header(
         format_version=2 if is_recurrent else 1,
         model=f"{manifest.source} ({manifest.options.get('weights')})",
-        graph_sha256=manifest.files[GRAPH].sha256,
+        graph_sha256=manifest.identity,
         context=engine.rule.context,
         keep=engine.rule.keep,
         drop=engine.rule.drop,
@@ -79,7 +78,7 @@ def restore(engine: Engine, file: Path) -> tuple[History, Sequence]:
 
 def _rule(engine: Engine, header: Header, file: Path) -> Rule:
     rule = engine.rule
-    if header.graph_sha256 != engine.manifest.files[GRAPH].sha256:
+    if header.graph_sha256 != engine.manifest.identity:
         raise Error(f"{file} was saved by another model or another export, {header.model:.100}; load that one")
     if (header.context, header.keep, header.drop) != (rule.context, rule.keep, rule.drop):
         settings = f"context {header.context}, keep {header.keep} and drop {header.drop}"

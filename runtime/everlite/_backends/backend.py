@@ -24,6 +24,7 @@ class Capabilities:
     logits_of_all_rows: bool  # if not, a row that needs logits must be alone in its step
     most_padding: float = math.inf  # slots; a batch that pads more than this costs more than a second step
     most_rows: int = sys.maxsize  # of one sequence in a step
+    draft_rows: tuple[int, ...] | None = None  # the numbers of rows that a lone draft should have, if not any
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Backend(ABC):
 
     capabilities: Capabilities
     selection: Selection = EVERYTHING
+    adapter: str | None = None  # the GPU that runs it, with its precision
 
     @abstractmethod
     def new_state(self, rule: Rule) -> State: ...

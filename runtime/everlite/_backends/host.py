@@ -7,7 +7,7 @@ from abc import abstractmethod
 import numpy as np
 
 from everlite._backends.backend import Backend, Outcome, Step
-from everlite._backends.host_state import HostState, Rotations
+from everlite._backends.host_state import HostState, rotations_of
 from everlite._backends.hybrid_state import HybridState
 from everlite._native.litert import Call, CompiledModel, Tensors
 from everlite._state.eviction import Rule
@@ -71,7 +71,7 @@ class HostBackend(Backend):
         self._first_position = first_position
         self._specs = manifest.states
         self._angles = [Angles(rotary, context) for cache in manifest.caches.values() for rotary in cache.rotaries]
-        self._rotations = [_rotations(spec, context) for spec in self._specs]
+        self._rotations = [rotations_of(spec, context) for spec in self._specs]
         self._rows_looked_up = 0
         self._head = functools.lru_cache(_KEPT_HEADS)(functools.partial(_bind_head, model, manifest))
 
@@ -139,7 +139,7 @@ class HostBackend(Backend):
         drafter = self._manifest.drafter
         if not drafter or spec.prefix != DRAFTER:
             return tree
-        return RowTree.chain(drafter.block, bool(spec.window) if drafter.causal is None else drafter.causal)
+        return RowTree.chain(drafter.block, drafter.is_causal(spec.window))
 
     def _logits(self, buffers: RowBuffers, steps: list[Step], spans: list[slice]) -> list[Array]:
         """Of each step's last rows: from the signature if it gives them, and else from the head."""
@@ -153,14 +153,6 @@ class HostBackend(Backend):
             call()
         ends = itertools.accumulate(step.outputs for step in steps)
         return [logits[end - step.outputs : end] for step, end in zip(steps, ends, strict=True)]
-
-
-def _rotations(spec: KVSpec, context: int) -> Rotations:
-    distinct = [rotary for index, rotary in enumerate(spec.rotaries) if rotary and rotary not in spec.rotaries[:index]]
-    return [
-        (Angles(rotary, context), [index for index, own in enumerate(spec.rotaries) if own == rotary])
-        for rotary in distinct
-    ]
 
 
 def _bind_head(model: CompiledModel, manifest: Manifest, count: int) -> tuple[Array, Array, Call]:

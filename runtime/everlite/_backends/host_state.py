@@ -1,15 +1,16 @@
 """A state in NumPy arrays. Eviction moves no memory: it frees slots, and the attention sinks are rotated again."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from everlite._backends.ring_state import RingState
 from everlite._native import kernels
 from everlite._state.eviction import Rule
 from everlite._state.kv import BatchKVCache, KVCache, KVGroup, bytes_of
 from everlite._state.ring import SPARE_SLOTS, Ring
-from everlite._state.state import REWIND_ROWS, State, fill
+from everlite._state.state import REWIND_ROWS, fill
 from everlite.common.arrays import Array
 from everlite.format.rotary import Angles
 from everlite.format.states import KVSpec, Progress
@@ -19,30 +20,36 @@ _UNDO_RING = Ring(0, REWIND_ROWS, None)  # the row that token p overwrote is kep
 Rotations = list[tuple[Angles, list[int]]]  # of one state: each set of angles, with the layers that use it
 
 
-class HostState(State):
+def rotations_of(spec: KVSpec, context: int) -> Rotations:
+    distinct = [rotary for index, rotary in enumerate(spec.rotaries) if rotary and rotary not in spec.rotaries[:index]]
+    return [
+        (Angles(rotary, context), [index for index, own in enumerate(spec.rotaries) if own == rotary])
+        for rotary in distinct
+    ]
+
+
+def rotate_keys(rows: Array, rotations: Rotations, distance: int) -> None:
+    """rows: [keys, or keys then values; heads; tokens; head size]."""
+    for angles, layers in rotations:
+        rows[layers] = angles.advance(rows[layers], distance)
+
+
+class HostState(RingState):
     """Before it writes a slot, it publishes a progress under which that slot holds nothing that is needed."""
 
     def __init__(
         self, specs: Sequence[KVSpec], rotations: Sequence[Rotations], rule: Rule, table: kernels.StepTable | None
     ) -> None:
         """With a table, our kernels read it, so spare slots cost no time, and they round its rows."""
-        self.rule = rule
-        self.rings = [Ring.fitting(rule.context, rule.keep, spec.window) for spec in specs]
+        super().__init__(specs, rule)
         self.cache: KVCache | None = None
-        self._specs = specs
         self._table = table
         self._fused = bool(table)
         self._rotations = rotations
-        self._progress = Progress()
-        self._wraps_after = min(ring.slots for ring in self.rings)  # tokens
         self._undo: list[KVGroup] = []  # made when a ring first wraps
         # The sinks' keys as the graph returned them: float32 [layers, heads, keep, head size].
         self._sinks = [np.zeros((len(s.layers), s.heads, rule.keep, s.head_size), np.float32) for s in specs]
         self._sink_shift: int | None = 0  # how far the sinks in the slots are rotated beyond that
-
-    @property
-    def progress(self) -> Progress:
-        return self._progress
 
     @property
     def nbytes(self) -> int:
@@ -53,9 +60,6 @@ class HostState(State):
 
     def bytes_for(self, length: int) -> int:
         return bytes_of(self._specs, self.capacities(length))
-
-    def overwrites(self, length: int) -> bool:
-        return length > self._wraps_after
 
     def move_to(self, cache: KVCache) -> None:
         if self.cache:
@@ -74,11 +78,7 @@ class HostState(State):
         if self.cache and self.cache.batch.batch_size > 1:
             self.move_to(self._alone(self._progress.length))
 
-    def evict(self, dropped: int) -> None:
-        self._progress = self._progress.evicted(dropped)
-
     def settle(self) -> None:
-        """Brings the slots up to date with the progress, after an eviction, a rewind or an interrupted commit."""
         progress = self._progress
         if progress.restorable and progress.written > progress.length:
             self._restore_overwritten()
@@ -110,8 +110,7 @@ class HostState(State):
             held = min(self.rule.keep, self._progress.length)
             for group, originals, rotations in zip(self.cache.groups, self._sinks, self._rotations, strict=True):
                 keys = originals[:, :, :held].copy()
-                for angles, layers in rotations:
-                    keys[layers] = angles.advance(keys[layers], dropped)
+                rotate_keys(keys, rotations, dropped)
                 group.write(0, keys)
         self._sink_shift = dropped
 
@@ -155,31 +154,6 @@ class HostState(State):
     def _new_undo(self) -> list[KVGroup]:
         return BatchKVCache(self._specs, 1, (REWIND_ROWS,) * len(self._specs)).member(0).groups
 
-    def _holds(self, progress: Progress | None, written: int, restorable: int) -> bool:
-        """Whether slots that have seen `written` tokens can give all that the row after `progress` needs."""
-        if progress is None:
-            return False
-        written = max(progress.length, written - restorable)
-        return all(ring.oldest_needed(progress.length, progress.dropped) >= written - ring.size for ring in self.rings)
-
-    def can_truncate(self, length: int) -> bool:
-        progress = self._progress
-        return self._holds(progress.rewound(length), progress.written, progress.restorable)
-
-    def survives(self, length: int, dropped: int, rows: int) -> bool:
-        progress = self._progress
-        written = max(progress.written, progress.length + rows)
-        if written <= self._wraps_after:
-            return True
-        restorable = min(REWIND_ROWS, progress.restorable + written - progress.written)
-        return self._holds(progress.evicted(dropped).rewound(length), written, restorable)
-
-    def truncate(self, length: int) -> None:
-        """The overwritten rows come back when it is next settled."""
-        progress = self._progress.rewound(length)
-        assert progress
-        self._progress = progress
-
     def _empty(self) -> "HostState":
         return HostState(self._specs, self._rotations, self.rule, self._table)
 
@@ -211,12 +185,51 @@ class HostState(State):
     def load(self, progress: Progress, arrays: Mapping[str, Array]) -> None:
         if not progress.length:
             return
+        self._allocate(progress)
+        fill(self._slots(progress), arrays)
+        self._progress = progress
+
+    def _allocate(self, progress: Progress) -> None:
         self.cache = self._alone(progress.length)
         if progress.restorable:
             self._undo = self._new_undo()
-        fill(self._slots(progress), arrays)
         self._sink_shift = None
+
+    def _places(self, index: int) -> Iterator[tuple[int, KVGroup, int, int]]:
+        """Where a state's tokens after the sinks lie, oldest first, as (first token, group, first slot, count)."""
+        assert self.cache
+        progress = self._progress
+        ring = self.rings[index]
+        oldest = ring.oldest_kept(progress)
+        in_ring = max(oldest, progress.written - ring.size)
+        for first, slot, count in _UNDO_RING.runs(oldest + ring.size, min(in_ring, progress.length) + ring.size):
+            yield first - ring.size, self._undo[index], slot, count
+        for first, slot, count in ring.runs(in_ring, progress.length):
+            yield first, self.cache.groups[index], slot, count
+
+    def kept_rows(self, index: int) -> tuple[Array, Array]:
+        """Every token that a state still has, and their rows in float32. The sinks come first, as they first were."""
+        assert self.cache
+        held = min(self.rule.keep, self._progress.length)
+        sinks = self.cache.groups[index].read(0, held)
+        sinks[: len(self._sinks[index])] = self._sinks[index][:, :, :held]
+        tokens = [np.arange(held)]
+        rows = [sinks]
+        for first, group, slot, count in self._places(index):
+            tokens.append(np.arange(first, first + count))
+            rows.append(group.read(slot, count))
+        return np.concatenate(tokens), np.concatenate(rows, axis=2)
+
+    def fill_from(self, progress: Progress, sinks: Sequence[Array], read: Callable[[int, int, int], Array]) -> None:
+        """Fills an empty state. `read` takes a state's index and a range of tokens, and gives their rows."""
+        self._allocate(progress)
         self._progress = progress
+        for index, group in enumerate(self.allocated().groups):
+            held = min(self.rule.keep, progress.length)
+            group.write(0, sinks[index][:, :, :held])
+            self._sinks[index][:, :, :held] = sinks[index][: len(self._sinks[index]), :, :held]
+            for first, target, slot, count in self._places(index):
+                target.write(slot, read(index, first, first + count))
 
     def check(self) -> None:
         super().check()

@@ -1,10 +1,14 @@
 """The state of a model that has recurrent layers beside its attention."""
 
+# LoggedState is a mixin, so its super() is a later base, and not the abstract one.
+# mypy: disable-error-code="safe-super"
+
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from everlite._backends.host_state import HostState, Rotations
+from everlite._backends.ring_state import RingState
 from everlite._native import kernels
 from everlite._state.eviction import Rule
 from everlite._state.recurrent import KEPT_ROWS, LOG_ROWS, RecurrentLog, bytes_of
@@ -13,19 +17,15 @@ from everlite.format.recurrence import Recurrence
 from everlite.format.states import KVSpec, Progress
 
 
-class HybridState(HostState):
-    """Eviction leaves the recurrent part untouched. The log always covers the progress, and may hold rows past it."""
+class LoggedState(RingState):
+    """Eviction leaves the recurrent part untouched. The log always covers the progress, and may hold rows past it.
 
-    def __init__(
-        self,
-        specs: Sequence[KVSpec],
-        rotations: Sequence[Rotations],
-        rule: Rule,
-        table: kernels.StepTable | None,
-        recurrence: Recurrence,
-    ) -> None:
-        super().__init__(specs, rotations, rule, table)
+    It comes before the class that keeps the keys and values, among a state's bases.
+    """
+
+    def _begin_log(self, recurrence: Recurrence, table: kernels.StepTable | None) -> None:
         self._recurrence = recurrence
+        self._table = table
         self._log: RecurrentLog | None = None  # made at first use
 
     @property
@@ -74,17 +74,15 @@ class HybridState(HostState):
         folds = self._progress.length + rows - self._start >= LOG_ROWS
         return not folds and super().survives(length, dropped, rows)
 
-    def _empty(self) -> "HybridState":
-        return HybridState(self._specs, self._rotations, self.rule, self._table, self._recurrence)
+    def _log_arrays(self, progress: Progress) -> dict[str, Array]:
+        return self.log.export(progress.length) if progress.length else {}
 
-    def _arrays(self, progress: Progress) -> dict[str, Array]:
-        if not progress.length:
-            return {}
-        return super()._arrays(progress) | self.log.export(progress.length)
+    def load_log(self, length: int, arrays: Mapping[str, Array]) -> None:
+        if length:
+            self._log = RecurrentLog.loaded(self._recurrence, length, arrays)
 
     def load(self, progress: Progress, arrays: Mapping[str, Array]) -> None:
-        if progress.length:
-            self._log = RecurrentLog.loaded(self._recurrence, progress.length, arrays)
+        self.load_log(progress.length, arrays)
         super().load(progress, arrays)
 
     def check(self) -> None:
@@ -92,3 +90,22 @@ class HybridState(HostState):
         log = self.log
         assert log.start <= self._progress.length <= log.start + log.capacity
         assert all(np.isfinite(array).all() for array in log.export(self._progress.length).values())
+
+
+class HybridState(LoggedState, HostState):
+    def __init__(
+        self,
+        specs: Sequence[KVSpec],
+        rotations: Sequence[Rotations],
+        rule: Rule,
+        table: kernels.StepTable | None,
+        recurrence: Recurrence,
+    ) -> None:
+        HostState.__init__(self, specs, rotations, rule, table)
+        self._begin_log(recurrence, table)
+
+    def _empty(self) -> "HybridState":
+        return HybridState(self._specs, self._rotations, self.rule, self._table, self._recurrence)
+
+    def _arrays(self, progress: Progress) -> dict[str, Array]:
+        return super()._arrays(progress) | self._log_arrays(progress)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from everlite._native.litert import Tensors
-from everlite._state.recurrent import RecurrentLog, fold
+from everlite._native.litert import Tensors, arrays_of
+from everlite._state.recurrent import RecurrentLog
 from everlite._state.ring import RowTree
 from everlite.common.arrays import Array
 from everlite.format.recurrence import Recurrence, halvings
@@ -34,12 +34,19 @@ class RecurrentInputs:
             self._add("halves", 1 + halvings(None), (1, 1, rows, rows), square_axes)
             self._tensors["halves"].stack[:, 0, 0] = _halves(rows)
         self.tensors = list(self._tensors.values())
+        self.arrays = arrays_of(self.tensors)
 
     def _add(self, name: str, count: int, shape: tuple[int, ...], free: list[int]) -> None:
         self._tensors[name] = Tensors.zeros([f"{name}_{index}" for index in range(count)], shape, free=free)
 
     def fill(self, batch_index: int, log: RecurrentLog, length: int, tree: RowTree) -> None:
-        """For a sequence that has read `length` tokens. Rows past the tree's see nothing."""
+        """For a sequence that has read `length` tokens."""
+        self.fill_rows(batch_index, log, length, tree)
+        if self._recurrence.scans:
+            log.matrices_at(length, self._tensors["matrix"].stack[:, batch_index])
+
+    def fill_rows(self, batch_index: int, log: RecurrentLog, length: int, tree: RowTree) -> None:
+        """All but the matrices. Rows past the tree's see nothing."""
         own = {name: tensors.stack[:, batch_index] for name, tensors in self._tensors.items() if name != "halves"}
         logged = length - log.start
         count = len(tree.depths)
@@ -53,7 +60,6 @@ class RecurrentInputs:
             for picks in own["back"]:
                 sources = before[sources]
                 picks[np.arange(count), sources] = 1
-        if log.matrices is not None:
-            fold(own["matrix"], log.matrices, log.logs, logged)
+        if self._recurrence.scans:
             own["sees"][...] = 0
             own["sees"][0, 0, :count, :count] = tree.sees

@@ -1,7 +1,10 @@
-"""Runs a graph in LiteRT-LM's contract. A cache of full length is bound as both its input and its output."""
+"""Runs a graph in LiteRT-LM's contract."""
 
 import weakref
+from abc import abstractmethod
 from collections import abc
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -9,6 +12,7 @@ from everlite._backends.backend import Backend, Capabilities, Outcome, Step
 from everlite._backends.static_inputs import Buffers, Embedder
 from everlite._backends.static_rings import RingBuffers
 from everlite._backends.static_state import Slots, StaticState
+from everlite._native.gpu import GpuModel
 from everlite._native.litert import Call, CompiledModel, Tensors
 from everlite._state.eviction import Rule
 from everlite._state.sequence import Sequence
@@ -16,6 +20,8 @@ from everlite.common.arrays import Array
 from everlite.common.errors import Error
 from everlite.format.rotary import Angles
 from everlite.format.static import StaticGraph
+
+M = TypeVar("M", CompiledModel, GpuModel)
 
 _PROBE_SLOT = 13
 _FEW_ROWS = 3  # so few go quicker one at a time than padded
@@ -28,19 +34,17 @@ def _static_state(sequence: Sequence) -> StaticState:
     return state
 
 
-class StaticBackend(Backend):
+class StaticBackend(Backend, Generic[M]):
     capabilities = Capabilities(batch_rows=(1,), tree_masks=False, hidden_states=False, logits_of_all_rows=False)
 
-    def __init__(self, model: CompiledModel, graph: StaticGraph, embedders: dict[str, Embedder]) -> None:
-        self.model = model
+    def __init__(self, model: M, graph: StaticGraph, embedders: dict[str, Embedder]) -> None:
+        self.model: M = model
         self.selection = model.selection
         self._graph = graph
         self._embedders = embedders
         self._names = {signature.rows: name for name, signature in graph.signatures.items()} | {1: "decode"}
         self._buffers = {name: Buffers(graph, signature, embedders) for name, signature in graph.signatures.items()}
         self._rings = RingBuffers(graph, graph.rings) if graph.rings else None
-        # By the signature, and the copies of the recurrent state that it reads and writes.
-        self._calls: weakref.WeakKeyDictionary[Slots, dict[tuple[str, int, int], Call]] = weakref.WeakKeyDictionary()
         self._pad_token: int | None = None  # set if a chunk takes that token for padding wherever it stands
         self._can_pad = True
         if graph.prefills and not graph.embedder and (graph.recurrent or graph.rings):
@@ -119,19 +123,18 @@ class StaticBackend(Backend):
             self._rings.after_step(state.slots, slot, slot + len(tokens))
         return self._buffers[name].arrays
 
-    def _bind(self, name: str, state: StaticState) -> Call:
-        source = state.checkpoints.source(state.copies)
-        target = state.checkpoints.spare
-        calls = self._calls.setdefault(state.slots, {})
-        if (name, source, target) not in calls:
-            caches = [Tensors([cache], stack) for cache, stack in state.slots.stacks.items()]
-            tensors = [*self._buffers[name].tensors, *caches, *state.copies.tensors[source]]
-            results = list(state.copies.tensors[target])
-            if self._rings:  # coming last, they take the place of those layers' slots
-                tensors += self._rings.inputs
-                results += self._rings.outputs
-            calls[name, source, target] = self.model.bind(name, tensors, results)
-        return calls[name, source, target]
+    @abstractmethod
+    def _bind(self, name: str, state: StaticState) -> Callable[[], None]:
+        """A run of that signature on the state."""
+
+    def _tensors(self, name: str, state: StaticState) -> tuple[list[Tensors], list[Tensors]]:
+        """All but the slots. A ring buffer takes the place of its layer's."""
+        tensors = [*self._buffers[name].tensors, *state.copies.tensors[state.checkpoints.source(state.copies)]]
+        results = list(state.copies.tensors[state.checkpoints.spare])
+        if self._rings:
+            tensors += self._rings.inputs
+            results += self._rings.outputs
+        return tensors, results
 
     def _scratch_state(self) -> StaticState:
         return StaticState(self._graph, Rule(self._graph.length, keep=0, drop=1))
@@ -177,3 +180,21 @@ class StaticBackend(Backend):
                 moved = Angles(rotary, graph.length).advance(moved, far)
             if np.linalg.norm(moved - expected) > 0.03 * np.linalg.norm(expected):
                 raise wrong
+
+
+class StaticCpuBackend(StaticBackend[CompiledModel]):
+    """A cache of full length is bound as both its input and its output."""
+
+    def __init__(self, model: CompiledModel, graph: StaticGraph, embedders: dict[str, Embedder]) -> None:
+        # By the signature, and the copies of the recurrent state that it reads and writes.
+        self._calls: weakref.WeakKeyDictionary[Slots, dict[tuple[str, int, int], Call]] = weakref.WeakKeyDictionary()
+        super().__init__(model, graph, embedders)
+
+    def _bind(self, name: str, state: StaticState) -> Call:
+        key = name, state.checkpoints.source(state.copies), state.checkpoints.spare
+        calls = self._calls.setdefault(state.slots, {})
+        if key not in calls:
+            caches = [Tensors([cache], stack) for cache, stack in state.slots.stacks.items()]
+            tensors, results = self._tensors(name, state)
+            calls[key] = self.model.bind(name, [*caches, *tensors], results)
+        return calls[key]

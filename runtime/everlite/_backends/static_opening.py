@@ -3,7 +3,7 @@
 import warnings
 
 from everlite._backends.requirements import require_memory
-from everlite._backends.static import StaticBackend
+from everlite._backends.static import StaticCpuBackend
 from everlite._backends.static_inputs import Embedder, port_tensor
 from everlite._backends.static_state import session_bytes
 from everlite._native import weight_cache
@@ -18,7 +18,7 @@ from everlite.format.manifest import EMBEDDER, GRAPH, PER_LAYER_EMBEDDER, Manife
 from everlite.format.static import DELTA_UPDATE, StaticGraph
 
 
-def open_static(bundle: Bundle[Manifest], graph: StaticGraph, rule: Rule, threads: int) -> StaticBackend:
+def open_static(bundle: Bundle[Manifest], graph: StaticGraph, rule: Rule, threads: int) -> StaticCpuBackend:
     """A placeholder for the cache's length gives way to the context."""
     if DELTA_UPDATE in (graph.operators or []) and not select(bundle.manifest).kernels:
         raise Error(
@@ -32,7 +32,7 @@ def open_static(bundle: Bundle[Manifest], graph: StaticGraph, rule: Rule, thread
         smaller = placeholders.resized(graph, sizes)
         model = _compile_resized(bundle, smaller, threads, sizes)
         if model:
-            return StaticBackend(model, smaller, _embedders(bundle, smaller, threads))
+            return StaticCpuBackend(model, smaller, open_embedders(bundle, smaller, threads))
         warnings.warn(
             f"LiteRT cannot resize {bundle.manifest.source}, so each token costs as much as at its full"
             f" {graph.length} slots; export it with a shorter cache",
@@ -41,7 +41,7 @@ def open_static(bundle: Bundle[Manifest], graph: StaticGraph, rule: Rule, thread
     require_memory(bundle.manifest, session_bytes(graph))
     bundle.check()
     model = _compile_whole(bundle, graph, threads)
-    return StaticBackend(model, graph, _embedders(bundle, graph, threads))
+    return StaticCpuBackend(model, graph, open_embedders(bundle, graph, threads))
 
 
 def _compile(
@@ -89,7 +89,7 @@ def _compile_resized(
         return None
 
 
-def _embedders(bundle: Bundle[Manifest], graph: StaticGraph, threads: int) -> dict[str, Embedder]:
+def open_embedders(bundle: Bundle[Manifest], graph: StaticGraph, threads: int) -> dict[str, Embedder]:
     """By the role of the input that each fills. Their tables stay mapped, and are read a row at a time."""
     wanted = {
         "embeddings": (EMBEDDER, graph.embedder),

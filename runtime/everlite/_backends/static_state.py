@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -20,6 +21,12 @@ def session_bytes(graph: StaticGraph) -> int:
     return graph.nbytes + COPIES * sum(port.nbytes for port in graph.recurrent or [])
 
 
+class Elsewhere(Protocol):
+    """A copy of some caches on another device."""
+
+    def download(self, stacks: dict[str, Array]) -> None: ...
+
+
 class Slots:
     """The graph's caches."""
 
@@ -27,8 +34,21 @@ class Slots:
         self.stacks = {port.name: zeros(1, port.shape, port.dtype) for port in graph.unrolled}
         self.axes = {port.name: graph.key_axis for port in graph.keys}
         self.axes |= {port.name: graph.value_axis for port in graph.values}
-        # Views with the tokens on the first axis, and the channels on the last.
-        self.rows = {name: np.moveaxis(stack[0], self.axes[name], 0) for name, stack in self.stacks.items()}
+        self._rows = {name: np.moveaxis(stack[0], self.axes[name], 0) for name, stack in self.stacks.items()}
+        self.elsewhere: Elsewhere | None = None
+        self._is_behind = False  # that copy
+
+    def written_elsewhere(self, copy: Elsewhere) -> None:
+        self._is_behind = True
+        self.elsewhere = copy
+
+    @property
+    def rows(self) -> dict[str, Array]:
+        """Views with the tokens on the first axis, and the channels on the last."""
+        if self.elsewhere and self._is_behind:
+            self.elsewhere.download(self.stacks)
+            self._is_behind = False
+        return self._rows
 
     def first(self, count: int) -> dict[str, Array]:
         """Views in the graph's own layout."""

@@ -17,48 +17,71 @@ from everlite.common.errors import Error
 
 Handles = list[tuple[Callable[[c_void_p], object], c_void_p]]  # each with what frees it, in the order of creation
 
+_SUFFIX = {"darwin": ".dylib", "win32": ".dll"}
+
+
+def _installed(package: str, pattern: str) -> Path | None:
+    spec = importlib.util.find_spec(package)  # found, not imported: importing it is slow
+    folders = spec.submodule_search_locations if spec else None
+    name = pattern + _SUFFIX.get(sys.platform, ".so")
+    return next((path for folder in folders or () for path in Path(folder).glob(name)), None)
+
 
 def library_path() -> Path:
-    name = {"darwin": "libLiteRt.dylib", "win32": "libLiteRt.dll"}.get(sys.platform, "libLiteRt.so")
-    spec = importlib.util.find_spec("ai_edge_litert")  # found, not imported: importing it is slow
-    if spec:
-        for folder in spec.submodule_search_locations or ():
-            if Path(folder, name).exists():
-                return Path(folder, name)
-    raise Error(f"LiteRT's {name} is not installed; run: pip install 'ai-edge-litert>=2.3,<2.5'")
+    path = _installed("ai_edge_litert", "libLiteRt")
+    if not path:
+        raise Error("LiteRT's libLiteRt is not installed; run: pip install 'ai-edge-litert>=2.3,<2.5'")
+    return path
 
 
-@functools.cache
-def library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(library_path()))
+def sharing_library_path() -> Path | None:
+    """LiteRT-LM's build of LiteRT, if it is installed. Only with it can the GPU's signatures share their weights.
 
-
-def status_of(function: str, *arguments: object) -> int:
-    """Calls LiteRt<function>, with the GIL released. Zero is success."""
-    return int(gate.call(getattr(library(), "LiteRt" + function), *arguments))
+    ai-edge-litert's two libraries are built with different C++ standard libraries, and crash when they try to.
+    """
+    return _installed("litert_lm", "*litert-lm")
 
 
 def failure(function: str, status: int) -> Error:
     return Error(f"LiteRT failed in {function} with status {status}; --verbose shows its log")
 
 
-def call(function: str, *arguments: object) -> None:
-    status = status_of(function, *arguments)
-    if status:
-        raise failure(function, status)
+class Library:
+    """A handle is good only in the library that made it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._functions = ctypes.CDLL(str(path))
+
+    def function(self, name: str) -> Callable[..., int]:
+        """LiteRt<name>."""
+        function: Callable[..., int] = getattr(self._functions, "LiteRt" + name)
+        return function
+
+    def status_of(self, function: str, *arguments: object) -> int:
+        """Calls it with the GIL released. Zero is success."""
+        return int(gate.call(self.function(function), *arguments))
+
+    def call(self, function: str, *arguments: object) -> None:
+        status = self.status_of(function, *arguments)
+        if status:
+            raise failure(function, status)
+
+    def create(self, function: str, *arguments: object) -> c_void_p:
+        """For a function whose last argument receives a handle."""
+        handle = c_void_p()
+        self.call(function, *arguments, byref(handle))
+        return handle
+
+    def destroyer(self, kind: str) -> Callable[[c_void_p], object]:
+        """For handles of a kind such as "Model"."""
+        return self.function("Destroy" + kind)
 
 
-def create(function: str, *arguments: object) -> c_void_p:
-    """For a function whose last argument receives a handle."""
-    handle = c_void_p()
-    call(function, *arguments, byref(handle))
-    return handle
-
-
-def destroyer(kind: str) -> Callable[[c_void_p], object]:
-    """For handles of a kind such as "Model"."""
-    function: Callable[[c_void_p], object] = getattr(library(), "LiteRtDestroy" + kind)
-    return function
+@functools.cache
+def library(path: Path | None = None) -> Library:
+    """By default, ai-edge-litert's."""
+    return Library(path or library_path())
 
 
 def destroy(handles: Handles) -> None:

@@ -12,13 +12,27 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 log = logging.getLogger("everlite.litert")
 
+_STDOUT = 1
 _STDERR = 2
 _GREETING = re.compile(rb"INFO: Created TensorFlow Lite XNNPACK delegate for CPU\.\r?\n")
+# The lines of LiteRT's GPU accelerator, and of Dawn, which no option silences.
+_GPU_LINE = re.compile(
+    rb"^(?:(?:INFO|WARNING|ERROR): (?:\[\w+\.(?:cc|h):\d+\]|Failed to load OpenCL|Logging before|Created TensorFlow)"
+    rb"|[IWE]0000 |Warning: max\w+ artificially).*\n",
+    re.MULTILINE,
+)
+_REFUSED_OPERATORS = re.compile(r"not supported by GPU delegate:\n(.+)")
+_ERROR = re.compile(r"^(?:E0000 .*?\] |ERROR: (?:\[.*?\] ?)?)(\w.+)", re.MULTILINE)
+
+TOO_LITTLE_MEMORY = "the GPU has too little memory (a lower context or a smaller model needs less)"
+
+_diverting = threading.RLock()
 
 
 def is_wanted() -> bool:
@@ -42,3 +56,41 @@ def without_greeting(native_call: Callable[[], object]) -> None:
         list(map(operator.methodcaller("__call__"), [divert, native_call, restore]))
         sink.seek(0)
         stderr.write(_GREETING.sub(b"", sink.read()))  # what a thread that did not need the GIL wrote meanwhile
+
+
+@contextmanager
+def overheard() -> Iterator[Callable[[], str]]:
+    """Gives what has gone to standard error since. All but the GPU's lines are passed on at the end."""
+    with _diverting, _diverted(_STDOUT, is_log=False), _diverted(_STDERR, is_log=is_wanted()) as read:
+        yield lambda: read().decode(errors="replace")
+
+
+@contextmanager
+def _diverted(descriptor: int, is_log: bool) -> Iterator[Callable[[], bytes]]:
+    with tempfile.TemporaryFile("a+b") as sink, ExitStack() as stack:
+
+        def read() -> bytes:
+            sink.seek(0)
+            return sink.read()
+
+        with suppress(OSError):  # the process may not have that stream
+            stream = stack.enter_context(os.fdopen(os.dup(descriptor), "wb"))
+            stack.callback(lambda: stream.write(read() if is_log else _GPU_LINE.sub(b"", read())))
+            stack.callback(os.dup2, stream.fileno(), descriptor)
+            os.dup2(sink.fileno(), descriptor)
+        yield read
+
+
+def has_errors(log: str) -> bool:
+    return any(line.startswith("E0000 ") for line in log.splitlines())
+
+
+def gpu_fault(log: str) -> str:
+    """Why the accelerator did not compile a graph."""
+    refused = _REFUSED_OPERATORS.search(log)
+    if refused:
+        return f"the GPU accelerator lacks one of its operators ({refused[1]:.200})"
+    if "RESOURCE_EXHAUSTED" in log:
+        return TOO_LITTLE_MEMORY
+    error = _ERROR.search(log)
+    return f"the GPU accelerator could not compile it ({error[1] if error else 'it gave no reason':.200})"

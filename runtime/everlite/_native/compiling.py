@@ -1,4 +1,4 @@
-"""Compiles a graph for the CPU, and owns the handles that result."""
+"""Compiles a graph, and owns the handles that result."""
 
 import ctypes
 import functools
@@ -16,16 +16,20 @@ from everlite._native.tensors import TensorType, zeros
 from everlite.common.arrays import Array
 
 _CPU = 1
+_GPU = 2
 _OPTION_MAGIC_NUMBERS = 16
+_OPTION_LIBRARY_FOLDER = 22
 _OPTION_ACCELERATORS = 24
 _OPTION_LOG_SEVERITY = 25
 _ANY_INT = 2
+_ANY_STRING = 8
 _ANY_POINTER = 9
 _LOG_INFO = 1
 _LOG_SILENT = 4
 # LiteRT 2.3 looks for the CPU's settings under the first key and 2.4 under the second. Each ignores the other
 # without a word, and then runs on one thread with no weight cache.
 _CPU_KEYS = (b"xnnpack", b"cpu_options")
+_GPU_KEY = b"gpu_options"
 _RUNTIME_KEY = b"runtime_options_string"
 _ERRORS_TO_A_BUFFER = "error_reporter_mode = 2\n"
 # A .tflite file with no operators: one scalar is its input and its output.
@@ -57,16 +61,16 @@ def _magic_numbers(sizes: Mapping[int, int]) -> ctypes.Structure:
     return Configs(len(sizes), tuple(_MagicNumber(*pair) for pair in sizes.items()))
 
 
-def _declared(side: str, signature: c_void_p) -> dict[str, TensorType]:
+def _declared(library: api.Library, side: str, signature: c_void_p) -> dict[str, TensorType]:
     """In LiteRT's order."""
     count = c_size_t()
-    api.call(f"GetNumSignature{side}s", signature, byref(count))
+    library.call(f"GetNumSignature{side}s", signature, byref(count))
     types = {}
     for index in map(c_size_t, range(count.value)):
         name = c_char_p()
-        api.call(f"GetSignature{side}Name", signature, index, byref(name))
-        tensor = api.create(f"GetSignature{side}TensorByIndex", signature, index)
-        types[(name.value or b"").decode()] = TensorType.of(tensor)
+        library.call(f"GetSignature{side}Name", signature, index, byref(name))
+        tensor = library.create(f"GetSignature{side}TensorByIndex", signature, index)
+        types[(name.value or b"").decode()] = TensorType.of(library, tensor)
     return types
 
 
@@ -83,58 +87,67 @@ class Compilation:
         """LiteRT is given memory, since on Windows it cannot open a path that has letters outside ASCII."""
         self.process = os.getpid()
         self.handle = c_void_p()  # of the compiled model
+        self.environment = c_void_p()
         self._model = c_void_p()
         self._owned: api.Handles = []
         self._borrowed: list[object] = [graph, selection]  # LiteRT keeps only their addresses
         self._graph = (c_void_p(graph.ctypes.data), c_size_t(graph.nbytes))
         self._sizes = sizes
         self._selection = selection
+        self.library = api.library(selection.gpu.library) if selection.gpu else api.library()
         self.release = weakref.finalize(self, _release, self.process, self._owned, self._borrowed)
         self.release.atexit = False  # a later handler may still run it
 
     def compile(self, threads: int, weight_cache: int | None) -> None:
-        if not chatter.is_wanted():
+        if not chatter.is_wanted() and not self._selection.gpu:
             _draw_out_greeting()
-        self.handle = self._own("CompiledModel", "CreateCompiledModel", *self.prepare(threads, weight_cache))
+        self.handle = self.own("CompiledModel", "CreateCompiledModel", *self.prepare(threads, weight_cache))
 
     def prepare(self, threads: int, weight_cache: int | None) -> tuple[c_void_p, c_void_p, c_void_p]:
         """The environment, the model and the options."""
-        environment = self._environment()
-        self._model = self._own("Model", "CreateModelFromBuffer", environment, *self._graph)
-        return environment, self._model, self._options(threads, weight_cache)
+        self.environment = self._environment()
+        self._model = self.own("Model", "CreateModelFromBuffer", self.environment, *self._graph)
+        return self.environment, self._model, self._options(threads, weight_cache)
 
     def signatures(self) -> Signatures:
         count = c_size_t()
-        api.call("GetNumModelSignatures", self._model, byref(count))
+        self.library.call("GetNumModelSignatures", self._model, byref(count))
         found = {}
         for index in range(count.value):
-            signature = api.create("GetModelSignature", self._model, c_size_t(index))
+            signature = self.library.create("GetModelSignature", self._model, c_size_t(index))
             key = c_char_p()
-            api.call("GetSignatureKey", signature, byref(key))
-            found[(key.value or b"").decode()] = (index, _declared("Input", signature), _declared("Output", signature))
+            self.library.call("GetSignatureKey", signature, byref(key))
+            inputs = _declared(self.library, "Input", signature)
+            outputs = _declared(self.library, "Output", signature)
+            found[(key.value or b"").decode()] = (index, inputs, outputs)
         return found
 
-    def _own(self, kind: str, function: str, *arguments: object) -> c_void_p:
-        handle = api.create(function, *arguments)
-        self._owned.append((api.destroyer(kind), handle))
+    def own(self, kind: str, function: str, *arguments: object) -> c_void_p:
+        """Creates a handle that is freed before those that came earlier."""
+        handle = self.library.create(function, *arguments)
+        self._owned.append((self.library.destroyer(kind), handle))
         return handle
 
     def _environment(self) -> c_void_p:
         severity = _LOG_INFO if chatter.is_wanted() else _LOG_SILENT
         options = [
-            _EnvironmentOption(_OPTION_ACCELERATORS, 0, _ANY_INT, _CPU),
+            _EnvironmentOption(_OPTION_ACCELERATORS, 0, _ANY_INT, _CPU | _GPU if self._selection.gpu else _CPU),
             _EnvironmentOption(_OPTION_LOG_SEVERITY, 0, _ANY_INT, severity),
         ]
+        if self._selection.gpu:  # only then is its library loaded, which crashes older Arm cores
+            folder = ctypes.create_string_buffer(os.fsencode(self.library.path.parent))
+            self._borrowed.append(folder)
+            options.append(_EnvironmentOption(_OPTION_LIBRARY_FOLDER, 0, _ANY_STRING, ctypes.addressof(folder)))
         if self._sizes:
             numbers = _magic_numbers(self._sizes)
             self._borrowed.append(numbers)
             options.append(_EnvironmentOption(_OPTION_MAGIC_NUMBERS, 0, _ANY_POINTER, ctypes.addressof(numbers)))
         array = (_EnvironmentOption * len(options))(*options)
-        return self._own("Environment", "CreateEnvironment", len(array), array)
+        return self.own("Environment", "CreateEnvironment", len(array), array)
 
     def _options(self, threads: int, weight_cache: int | None) -> c_void_p:
-        options = self._own("Options", "CreateOptions")
-        api.call("SetOptionsHardwareAccelerators", options, _CPU)
+        options = self.own("Options", "CreateOptions")
+        self.library.call("SetOptionsHardwareAccelerators", options, _GPU if self._selection.gpu else _CPU)
         # Two pools of threads that spin would starve each other.
         cpu = f"num_threads = {1 if self._selection.direct else threads}\n"
         if weight_cache is None:
@@ -143,7 +156,9 @@ class Compilation:
             cpu += f"weight_cache_file_descriptor = {os.dup(weight_cache)}\n"  # XNNPACK closes its copy
         for key in _CPU_KEYS:
             self._add_settings(options, key, cpu)
-        runtime = "" if chatter.is_wanted() else _ERRORS_TO_A_BUFFER
+        if self._selection.gpu:
+            self._add_settings(options, _GPU_KEY, self._selection.gpu.toml)
+        runtime = "" if chatter.is_wanted() or self._selection.gpu else _ERRORS_TO_A_BUFFER
         if self._selection.signatures:
             runtime += f"selected_signature_keys = {json.dumps(list(self._selection.signatures))}\n"
         if runtime:
@@ -155,17 +170,22 @@ class Compilation:
     def _add_settings(self, options: c_void_p, key: bytes, toml: str) -> None:
         payload = ctypes.create_string_buffer(toml.encode())
         self._borrowed.append(payload)
-        api.call("AddOpaqueOptions", options, api.create("CreateOpaqueOptions", key, payload, _keep_payload))
+        settings = self.library.create("CreateOpaqueOptions", key, payload, _keep_payload)
+        self.library.call("AddOpaqueOptions", options, settings)
+
+
+def of_empty_graph(selection: Selection = EVERYTHING) -> Compilation:
+    graph = zeros(1, [len(_EMPTY_GRAPH)], np.uint8)[0]
+    graph[:] = np.frombuffer(_EMPTY_GRAPH, np.uint8)
+    return Compilation(graph, {}, selection)
 
 
 @functools.cache
 def _draw_out_greeting() -> None:
-    graph = zeros(1, [len(_EMPTY_GRAPH)], np.uint8)[0]
-    graph[:] = np.frombuffer(_EMPTY_GRAPH, np.uint8)
-    empty = Compilation(graph, {})
+    empty = of_empty_graph()
     arguments = empty.prepare(threads=1, weight_cache=None)
     holding_the_gil = ctypes.PyDLL(str(api.library_path())).LiteRtCreateCompiledModel
     handle = c_void_p()
     chatter.without_greeting(functools.partial(holding_the_gil, *arguments, byref(handle)))
     if handle:
-        api.destroy([(api.destroyer("CompiledModel"), handle)])
+        api.destroy([(empty.library.destroyer("CompiledModel"), handle)])

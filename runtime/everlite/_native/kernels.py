@@ -271,7 +271,7 @@ def register(table: StepTable, threads: int, options: c_void_p, owned: api.Handl
     assert found
     context = create_context(found, table, threads)
     owned.append((found.everlite_destroy, context))
-    functions = [getattr(api.library(), "LiteRt" + name) for name in _LITERT_FUNCTIONS]
+    functions = [api.library().function(name) for name in _LITERT_FUNCTIONS]
     status = found.everlite_register(context, options, *functions)
     if status:
         raise api.failure(_LITERT_FUNCTIONS[0], status)

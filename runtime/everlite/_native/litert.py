@@ -16,12 +16,12 @@ from everlite._native import api
 from everlite._native.api import library_path
 from everlite._native.compiling import Compilation, Signatures
 from everlite._native.selection import EVERYTHING, Selection
-from everlite._native.tensors import Tensors, TensorType, zeros
+from everlite._native.tensors import Tensors, TensorType, arrays_of, zeros
 from everlite.common.errors import Error
 from everlite.common.pinned import PinnedFile
 from everlite.format.manifest import DIRECT, Span
 
-__all__ = ["Call", "CompiledModel", "Tensors", "library_path", "zeros"]
+__all__ = ["Call", "CompiledModel", "Tensors", "arrays_of", "library_path", "zeros"]
 
 _RUN = "RunCompiledModel"
 
@@ -83,7 +83,7 @@ class _Graph:
         compilation = self.compilation
         if not compilation or compilation.process != os.getpid() or self._rewrites != self.file.rewrites:
             compilation = self.compile()
-        return api.status_of(_RUN, compilation.handle, *arguments)
+        return compilation.library.status_of(_RUN, compilation.handle, *arguments)
 
 
 class CompiledModel:

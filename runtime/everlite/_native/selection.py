@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from everlite._native import kernels
 from everlite.common.errors import Error
@@ -27,6 +28,12 @@ XNNPACK = "xnnpack"
 
 
 @dataclass(frozen=True)
+class GpuOptions:
+    library: Path  # the build of LiteRT
+    toml: str
+
+
+@dataclass(frozen=True)
 class Selection:
     """What to prepare of a graph."""
 
@@ -34,6 +41,7 @@ class Selection:
     step_table: kernels.StepTable | None = None  # if they need our own kernels
     operators: Sequence[str] = ()  # those kernels
     tables: Sequence[Span] = ()  # of the file, from which a step reads only a few rows
+    gpu: GpuOptions | None = None  # if the GPU is to run them
 
     @property
     def reads_weights(self) -> bool:

@@ -20,6 +20,7 @@ _ALIGNMENT_BYTES = 64  # LiteRT refuses host memory on any lesser boundary
 _OVERREAD_BYTES = 128  # XNNPACK's kernels may read this far past the end of a tensor
 _MAPPED_FROM_BYTES = 1 << 19
 _ELEMENT_TYPES = {"float32": 1, "int32": 2, "bool": 6, "int16": 7, "int8": 9, "float16": 10}
+_DTYPES = {element: np.dtype(name) for name, element in _ELEMENT_TYPES.items()}
 _RANK_BITS = 0x7F  # the next bit says whether there are strides
 _ANY_SIZE = -1
 
@@ -33,10 +34,22 @@ class TensorType(NamedTuple):
     shape: tuple[int, ...]  # of a buffer, -1 is an axis that the graph lets vary
 
     @classmethod
-    def of(cls, tensor: c_void_p) -> "TensorType":
+    def of(cls, library: api.Library, tensor: c_void_p) -> "TensorType":
         ranked = _RankedTensorType()
-        api.call("GetRankedTensorType", tensor, byref(ranked))
+        library.call("GetRankedTensorType", tensor, byref(ranked))
         return cls(ranked.element, tuple(ranked.dimensions[: ranked.rank & _RANK_BITS]))
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return _DTYPES[self.element]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def ranked(self) -> object:
+        """As LiteRT takes it."""
+        return byref(_RankedTensorType(self.element, len(self.shape), (c_int32 * 8)(*self.shape)))
 
     def fits(self, declared: "TensorType") -> bool:
         if self.element != declared.element or len(self.shape) != len(declared.shape):
@@ -79,17 +92,23 @@ class Tensors:
         self.type = TensorType(element, tuple(_ANY_SIZE if axis in free else n for axis, n in enumerate(shape)))
         owned: api.Handles = []
         weakref.finalize(self, api.destroy, owned).atexit = False
-        ranked = byref(_RankedTensorType(element, len(shape), (c_int32 * 8)(*shape)))
+        library = api.library()
+        ranked = TensorType(element, shape).ranked()
         start = stack.ctypes.data
         size = c_size_t(stack[0].nbytes)
         self.handles: dict[str, c_void_p] = {}
         for index, name in enumerate(names):
             address = c_void_p(start + index * stack.strides[0])
-            self.handles[name] = api.create("CreateTensorBufferFromHostMemory", ranked, address, size, None)
-            owned.append((api.destroyer("TensorBuffer"), self.handles[name]))
+            self.handles[name] = library.create("CreateTensorBufferFromHostMemory", ranked, address, size, None)
+            owned.append((library.destroyer("TensorBuffer"), self.handles[name]))
 
     @classmethod
     def zeros(
         cls, names: Sequence[str], shape: Sequence[int], dtype: DTypeLike = np.float32, free: Sequence[int] = ()
     ) -> "Tensors":
         return cls(names, zeros(len(names), shape, dtype), free)
+
+
+def arrays_of(groups: Sequence[Tensors]) -> dict[str, Array]:
+    """By the name of each tensor."""
+    return {name: array for group in groups for name, array in zip(group.handles, group.stack, strict=True)}

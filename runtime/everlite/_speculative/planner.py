@@ -94,7 +94,7 @@ class Planner:
 
     def __init__(self, capabilities: Capabilities) -> None:
         self._batch_rows = capabilities.batch_rows
-        self._lone_rows = [rows for rows in ROWS if rows <= capabilities.most_rows]
+        self._lone_rows = capabilities.draft_rows or [rows for rows in ROWS if rows <= capabilities.most_rows]
         self._costs = costs.Costs()
 
     def timed(self, steps: list[Step], run: Callable[[list[Step]], list[Outcome]]) -> list[Outcome]:

@@ -55,6 +55,11 @@ class Rule:
             on_full = "error"
         return cls(context, keep, drop, on_full, learnt_positions=learnt_positions)
 
+    @property
+    def most_keep(self) -> int:
+        """The most attention sinks that a chat under this rule may have."""
+        return max(self.keep, min(self.context // 2, self.context - self.drop))
+
     def require_room(self, length: int) -> None:
         if length <= self.context or self.on_full == "evict":
             return

@@ -44,6 +44,13 @@ class KVGroup:
             np.rint(rows, out=rows)
         self.values[:count, :, slots] = rows
 
+    def read(self, slot: int, count: int) -> Array:
+        """A copy in float32."""
+        rows = self.values[:, :, slot : slot + count].astype(np.float32)
+        if self.scales is not None:
+            rows *= self.scales[:, :, slot : slot + count, None] / 127
+        return rows
+
     def copy(self, slot: int, source: "KVGroup", source_slot: int, count: int) -> None:
         targets = slice(slot, slot + count)
         sources = slice(source_slot, source_slot + count)

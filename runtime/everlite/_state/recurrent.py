@@ -82,6 +82,14 @@ class RecurrentLog:
             fold(new.matrices, self.matrices, self.logs, count)
         return new
 
+    def matrices_at(self, length: int, out: Array | None = None) -> Array:
+        """The scans' matrices after that many tokens."""
+        assert self.matrices is not None
+        if out is None:
+            out = np.empty_like(self.matrices)
+        fold(out, self.matrices, self.logs, length - self.start)
+        return out
+
     def _rows(self, length: int) -> dict[str, Array]:
         return {log.name: self.logs[log.name][:, :, : log.lead + length - self.start] for log in self.recurrence.logs}
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from everlite.common.arrays import Array
 from everlite.format.layout import MASK_VALUE
+from everlite.format.states import Progress
 
 SPARE_SLOTS = 32  # beyond a sliding window, so that this many rows can be written without touching it
 _BUCKET_SLOTS = 64
@@ -64,6 +65,10 @@ class Ring:
         if self.window:
             return max(self.keep + dropped, length + 1 - self.window)
         return self.keep + dropped
+
+    def oldest_kept(self, progress: Progress) -> int:
+        """The oldest token after the sinks that a rewind can bring back."""
+        return max(self.keep, progress.written - progress.restorable - self.size)
 
     def visible(self, length: int, dropped: int) -> list[tuple[int, int, int]]:
         """What the next rows can see, but for their windows, as runs. Sinks stand just before the oldest survivor."""

@@ -31,6 +31,7 @@ class BundleInfo:
     sampling: dict[str, float] = field(default_factory=dict)  # the checkpoint's defaults
     chat: bool = False  # whether it has a chat template
     drafter: bool = False  # whether it has a DFlash drafter
+    gpu: bool = False  # whether it has graphs that the GPU may take
     # Of a speech model:
     lookaheads: list[int] = field(default_factory=list)
     languages: list[str] = field(default_factory=list)
@@ -55,6 +56,7 @@ def _of_its_kind(manifest: Manifest | SpeechManifest) -> dict[str, Any]:
         "sampling": vars(manifest.sampling),
         "chat": TEMPLATE in manifest.files,
         "drafter": bool(manifest.drafter),
+        "gpu": bool(manifest.gpu or manifest.static),
         "fused": bool(manifest.fused),
     }
 

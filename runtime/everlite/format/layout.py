@@ -136,6 +136,10 @@ class Drafter:
         require(0 <= self.selector_top_k <= self.vocabulary, "the selector's top_k is out of range")
         require(self.selector_top_k > 0 or not self.selector_rank, "the selector has no candidates")
 
+    def is_causal(self, window: int | None) -> bool:
+        """Of the layers that have that window."""
+        return bool(window) if self.causal is None else self.causal
+
 
 @dataclass(frozen=True)
 class Signature:

@@ -10,6 +10,7 @@ from typing import Literal
 from everlite.common import files, records
 from everlite.common.errors import Error, NewerFormatError
 from everlite.common.records import require
+from everlite.format.gpu import GpuGraphs
 from everlite.format.layout import DRAFTER, CacheLayout, Drafter, Signature
 from everlite.format.recurrence import Recurrence
 from everlite.format.states import KVSpec, RecurrentSpec, kv_states
@@ -176,6 +177,7 @@ class Manifest(Contents):
     portable_rows: int | None = None  # format 2: the most that a step of built-in operators should have, for its memory
     layers: int | None = None  # of the model; None if each has a layer of the cache
     tables: list[Span] | None = None  # parts of the graph's file from which a step reads only a few rows
+    gpu: GpuGraphs | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -198,6 +200,10 @@ class Manifest(Contents):
             require([spec.window for spec in self.states] == [None], "a static graph has neither windows nor a drafter")
             require(not self.recurrence, "a static graph declares its own recurrent state")
             require(self.static.logits.size == self.vocabulary, "the vocabulary is not that of the graph's logits")
+        if self.gpu:
+            require(
+                self.gpu.slots.keys() == {spec.name for spec in self.states}, "the GPU's states are not the model's"
+            )
         if self.drafter:
             self._check_drafter(self.drafter)
 
@@ -214,6 +220,11 @@ class Manifest(Contents):
     @property
     def resident_bytes(self) -> int:
         return super().resident_bytes - sum(table.stop - table.start for table in self.tables or [])
+
+    @property
+    def identity(self) -> str:
+        """What a saved session names. Exports that differ only in the GPU's signatures have the same."""
+        return self.gpu.cpu_sha256 if self.gpu else self.files[GRAPH].sha256
 
     @property
     def depth(self) -> int:

@@ -13,7 +13,7 @@ import pytest
 import everlite
 import everlite_export
 from support import google_files, tiny
-from support.oracles import SMOLLM2
+from support.oracles import SMOLLM2, litert_lm_answer
 from support.paths import ROOT
 
 pytestmark = pytest.mark.oracle
@@ -41,19 +41,6 @@ def test_litert_lm_chats_with_our_export(tmp_path):
             theirs = chat.send_message(question)["content"][0]["text"]
             assert city in theirs
             assert theirs[:30] == session.generate(tiny.user(question), temperature=0).text[:30]
-
-
-def litert_lm_answer(file, prompt, tokens):
-    """Greedy, with no chat template."""
-    import litert_lm
-
-    options = {"sampler_config": litert_lm.SamplerConfig(top_k=1), "max_output_tokens": tokens}
-    with (
-        litert_lm.Engine(str(file), cache_dir=":nocache") as engine,
-        engine.create_session(apply_prompt_template=False, **options) as session,
-    ):
-        session.run_prefill([prompt])
-        return session.run_decode().texts[0]
 
 
 @pytest.mark.parametrize("name", [name for name in google_files.NAMES if name != "qwen3_5_grouped"])

@@ -92,6 +92,8 @@ def pack(folder: Path, settings: TextSettings, layout: CacheLayout | None, lengt
         (folder / TEMPLATE).write_bytes(template.with_tokens(source, settings.special_tokens).encode())
         label = builder.Metadata("name", TEMPLATE_KEY, builder.DType.STRING)
         file.add_generic_binary_data(str(folder / TEMPLATE), [label])
-    file.add_tflite_model(str(folder / GRAPH), builder.TfLiteModelType.PREFILL_DECODE)
+    # For a GPU. The graph computes its angles and masks from positions, which float16 cannot hold.
+    precision = builder.Metadata("prefer_activation_type", "fp32", builder.DType.STRING)
+    file.add_tflite_model(str(folder / GRAPH), builder.TfLiteModelType.PREFILL_DECODE, additional_metadata=[precision])
     with output.open("wb") as stream:
         file.build(stream)

@@ -11,10 +11,11 @@ import numpy as np
 
 from everlite.format.layout import CacheLayout, Form, Signature
 from everlite.format.rotary import Angles
+from everlite_export import _ops as ops
 from everlite_export._ops.network import POSITIONS, TextNetwork
 from everlite_export._targets.attention import Rows, attention
 from everlite_export._targets.decoder import DecoderState
-from everlite_export._targets.lowering import Lowering, Weights
+from everlite_export._targets.lowering import Lowering, State, Weights
 from everlite_export._tflite.graph import Graph, Tensor
 
 PREFILLS = (16, 128)  # rows
@@ -48,15 +49,16 @@ class StaticState(DecoderState):
         window = form.window
         g = self.graph
         rows = np.arange(self.rows)
-        first_position = g.slice(self._float_positions, 0, 0, 1)
-        ahead = (first_position - np.arange(self.length)).reshape(1, self.length)  # of each slot
+        # Of rank 4 throughout: the GPU broadcasts lower ranks along other axes than the CPU does.
+        first_position = g.slice(self._float_positions, 0, 0, 1).reshape(1, 1, 1, 1)
+        ahead = first_position - np.arange(self.length).reshape(1, 1, 1, -1)  # of each slot
         cached = self.given_mask - g.unary("RELU", (ahead - 0.5) * -_STEEP)
         if window:
-            cached -= g.unary("RELU", (ahead + (rows[:, None] + 0.5 - window)) * _STEEP)
+            cached -= g.unary("RELU", (ahead + (rows.reshape(1, 1, -1, 1) + 0.5 - window)) * _STEEP)
         distances = rows[:, None] - rows
         visible = (distances >= 0) & (distances < (window or self.rows))
         own = np.where(visible, 0, -_STEEP).astype(np.float32)
-        return g.concat([cached, g.constant(own[None, None])], 3)
+        return g.concat([cached, first_position * 0 + own[None, None]], 3)  # the GPU can lose a constant part
 
     def _with_cache(self, layer_index: int, k: Tensor, v: Tensor) -> list[Rows]:
         _, kv_heads, head_dim = self.forms[layer_index]
@@ -85,12 +87,20 @@ class StaticState(DecoderState):
             g.output(cache.name, g.apply("DYNAMIC_UPDATE_SLICE", [cache, new, corner(rows.token_axis)], cache.shape))
 
 
+class _Lowering(Lowering):
+    def _lower(self, node: ops.Node, state: State) -> Tensor:
+        """LiteRT-LM's GPU backend aborts on a look-up in a float32 table."""
+        if isinstance(node, ops.Embed) and self._weights.of(node.matrix).dtype == "float32":
+            return self.graph.gather(self.values[node.inputs[0]], self._weights.of(node.matrix))
+        return super()._lower(node, state)
+
+
 def lower(network: TextNetwork, weights: Weights, layout: CacheLayout, length: int) -> list[Graph]:
     signatures = {f"prefill_{rows}": rows for rows in PREFILLS if rows <= length}
     signatures["decode"] = 1
     graphs = []
     for name, rows in signatures.items():
-        lowering = Lowering(name, network, weights)
+        lowering = _Lowering(name, network, weights)
         state = StaticState(lowering.graph, layout, rows, length)
         logits = lowering.run(network.logits, state)
         if name == "decode":  # a prefill has no logits, so its last layer is pruned down to its keys and values
