@@ -102,7 +102,8 @@ class Peers:
         if not half.exists():
             python = self._environment("converters", CONVERTERS) / "python"
             script = self._llama_cpp_source() / "convert_hf_to_gguf.py"
-            run(python, script, self.checkpoint, "--outtype", "f16", "--outfile", partial)
+            options = ["--no-mtp"] if "Qwen3.5" in self.name else []  # random weights have no such layers
+            run(python, script, self.checkpoint, "--outtype", "f16", "--outfile", partial, *options)
             partial.rename(half)
         if not file.exists():
             run(self.llama_cpp("llama-quantize"), half, partial, kind)

@@ -18,8 +18,8 @@ from support.reference import kl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::everlite.ContextWarning")]
 IDS = np.random.default_rng(1).integers(google_files.PAD, size=100).tolist()
-# With any suppressed token, LiteRT-LM samples on the host. On lavapipe its GPU sampler has a race, which changes
-# greedy answers from run to run, for litert-torch's own files too.
+# On lavapipe, LiteRT-LM has a race from the third run of a signature that it has not waited for, with litert-torch's own
+# files too. So the prompts here are one chunk, and a token is suppressed, which makes it wait for each step's logits.
 UNSPOKEN = [token for token in range(tiny.VOCABULARY) if not 48 <= token < 123]
 
 
@@ -54,8 +54,8 @@ def test_a_file_that_cannot_run_is_refused_by_name(tmp_path, name, saying):
 @pytest.mark.parametrize("name", ["gemma3", "ministral3", "phi4-mini", "gemma4"])
 def test_our_litertlm_gives_the_cpus_answer_on_both_runtimes(make, tmp_path, name):
     checkpoint = make(**tiny.ALL_FAMILIES[name] | {"tie_word_embeddings": False}, suppress_tokens=UNSPOKEN).checkpoint
-    file = everlite_export.export(checkpoint, tmp_path / "ours.litertlm", "float32", format="litertlm", context=80)
-    prompt = "A prompt of more than one chunk, and padding."
+    file = everlite_export.export(checkpoint, tmp_path / "ours.litertlm", "float32", format="litertlm", context=256)
+    prompt = "A prompt of one chunk, with its padding."
     answer = litert_lm_answer(file, prompt, 20)
     assert len(set(answer)) > 5
     assert litert_lm_answer(file, prompt, 20, on_gpu=True) == answer
@@ -65,7 +65,7 @@ def test_our_litertlm_gives_the_cpus_answer_on_both_runtimes(make, tmp_path, nam
 def test_smollm2_runs_on_litert_lms_gpu_backend(tmp_path):
     checkpoint = shutil.copytree(Source.find(SMOLLM2).fetch(["config.json", WEIGHTS, *settings.FILES]), tmp_path / "c")
     tiny.write_json(checkpoint / "generation_config.json", {"eos_token_id": 2, "suppress_tokens": [3]})
-    file = everlite_export.export(checkpoint, tmp_path, format="litertlm", context=48)
+    file = everlite_export.export(checkpoint, tmp_path, format="litertlm", context=160)
     command = [Path(sys.executable).with_name("litert-lm"), "run", file, "--top-k", "1", "--cache", "no"]
     command += ["--prompt", "What is the capital of France?", "--backend", "gpu"]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)

@@ -78,17 +78,20 @@ def test_a_step_that_fails_leaves_no_trace(models):
 
 def test_no_cache_crosses_in_a_step(make, monkeypatch):
     crossed = collections.Counter()
-    locked = GpuModel._locked
 
-    def counting(model, buffer, mode, use):
-        crossed[buffer.type.shape] += 1
-        locked(model, buffer, mode, use)
+    def counted(move):
+        def counting(model, buffer, *values):
+            crossed[buffer.type.shape] += 1
+            return move(model, buffer, *values)
+
+        return counting
 
     with everlite.load(make(device="gpu", **tiny.FAMILIES["llama3"]).bundle, *RULE, device="gpu") as model:
         session = model.session()
         session.generate(IDS[:10], 3, draft="off", **GREEDY)
         session.logits([1])
-        monkeypatch.setattr(GpuModel, "_locked", counting)
+        monkeypatch.setattr(GpuModel, "upload", counted(GpuModel.upload))
+        monkeypatch.setattr(GpuModel, "download", counted(GpuModel.download))
         for token in IDS[:10]:
             session.logits([token])
     embedded, angles, mask, corners, logits = (1, 64), (1, 1, 1, 8), (1, 1, 1, 256), (4,), (1, tiny.VOCABULARY)

@@ -15,24 +15,24 @@ from support import commands, tiny
 
 
 @pytest.fixture
-def bundle(make):
+def for_gpu(make):
     return make(device="gpu").bundle
 
 
-def test_a_gpu_export_runs_on_the_cpu_and_shares_sessions_with_a_plain_one(bundle, model, tmp_path):
-    assert everlite.describe_bundle(bundle).gpu
+def test_a_gpu_export_runs_on_the_cpu_and_shares_sessions_with_a_plain_one(for_gpu, model, tmp_path):
+    assert everlite.describe_bundle(for_gpu).gpu
     assert not everlite.describe_bundle(model.path).gpu
-    assert everlite.describe_bundle(bundle).format_version == 1
-    session = everlite.load(bundle).session()
+    assert everlite.describe_bundle(for_gpu).format_version == 1
+    session = everlite.load(for_gpu).session()
     session.feed(tiny.tokens(20))
     session.save(tmp_path / "saved")
     np.testing.assert_allclose(model.restore(tmp_path / "saved").logits([5]), session.logits([5]), atol=1e-5)
 
 
-def test_with_no_adapter_gpu_is_an_error_and_auto_is_the_cpu(bundle):
+def test_with_no_adapter_gpu_is_an_error_and_auto_is_the_cpu(for_gpu):
     no_driver = os.environ | {"VK_ICD_FILENAMES": os.devnull, "VK_DRIVER_FILES": os.devnull}
-    commands.refused("run", bundle, "Hi", "--device", "gpu", env=no_driver, saying="no GPU adapter was found")
-    bench = commands.everlite("bench", bundle, "-p", 4, "-n", 1, "--json", "--device", "auto", env=no_driver)
+    commands.refused("run", for_gpu, "Hi", "--device", "gpu", env=no_driver, saying="no GPU adapter was found")
+    bench = commands.everlite("bench", for_gpu, "-p", 4, "-n", 1, "--json", "--device", "auto", env=no_driver)
     assert '"device": "cpu"' in bench.stdout
 
 
@@ -43,9 +43,9 @@ def test_a_library_that_crashes_harms_no_one(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_the_cpu_never_loads_a_gpu_library(bundle):
+def test_the_cpu_never_loads_a_gpu_library(for_gpu):
     code = "import everlite, sys; everlite.load(sys.argv[1]).generate('a', 2); print(open('/proc/self/maps').read())"
-    maps = subprocess.run([sys.executable, "-c", code, bundle], capture_output=True, text=True, check=True).stdout
+    maps = subprocess.run([sys.executable, "-c", code, for_gpu], capture_output=True, text=True, check=True).stdout
     assert "libLiteRt.so" in maps
     assert "Accelerator" not in maps
     assert "liblitert-lm" not in maps

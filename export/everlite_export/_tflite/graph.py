@@ -47,7 +47,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Scales:
-    """Those of a weight's rows, or one factor of them. A GPU reads them as float16, and raises any that is too small."""
+    """Those of a weight's rows, or one factor of them. A GPU raises any that is too small for float16."""
 
     weight: Stored
     factor: Literal["whole", "raised", "rest"] = "whole"

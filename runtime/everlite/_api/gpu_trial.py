@@ -4,6 +4,7 @@ WebGPU only logs an error, and the run still succeeds. So nothing but a known re
 """
 
 import itertools
+import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -40,6 +41,8 @@ def try_in_child(bundle: Bundle[Manifest], rule: Rule, threads: int, settings: S
         arguments = paths, [rule.context, rule.keep, rule.drop], threads, settings.precision, settings.shares_weights
         child = children.run_function(_try, arguments, _PATIENCE_SECONDS)
         chatter.log.debug("%s", child.log)
+        if chatter.has_errors(child.log):
+            raise Error(chatter.gpu_fault(child.log))
         if child.status == _REFUSED:
             raise Error(child.output.strip().splitlines()[-1])
         if child.status:
@@ -78,6 +81,7 @@ def _compare(expected: Array, found: Array, precision: str) -> None:
 
 def _try(paths: list[str], eviction: tuple[int, int, int], threads: int, precision: str, shares_weights: bool) -> None:
     """In the child."""
+    chatter.log.setLevel(logging.DEBUG)
     folder, library, file = map(Path, paths)
     try:
         found = open_bundle(folder)

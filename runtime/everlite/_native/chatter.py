@@ -28,7 +28,7 @@ _GPU_LINE = re.compile(
     re.MULTILINE,
 )
 _REFUSED_OPERATORS = re.compile(r"not supported by GPU delegate:\n(.+)")
-_ERROR = re.compile(r"^(?:E0000 .*?\] |ERROR: (?:\[.*?\] ?)?)(\w.+)", re.MULTILINE)
+_ERROR = re.compile(r"^(?:[EF]0000 .*?\] |ERROR: (?:\[.*?\] ?)?)(\w.+)", re.MULTILINE)
 
 TOO_LITTLE_MEMORY = "the GPU has too little memory (a lower context or a smaller model needs less)"
 
@@ -61,12 +61,15 @@ def without_greeting(native_call: Callable[[], object]) -> None:
 @contextmanager
 def overheard() -> Iterator[Callable[[], str]]:
     """Gives what has gone to standard error since. All but the GPU's lines are passed on at the end."""
-    with _diverting, _diverted(_STDOUT, is_log=False), _diverted(_STDERR, is_log=is_wanted()) as read:
+    if is_wanted():  # it then goes out at once, so a crash loses none of it
+        yield str
+        return
+    with _diverting, _diverted(_STDOUT), _diverted(_STDERR) as read:
         yield lambda: read().decode(errors="replace")
 
 
 @contextmanager
-def _diverted(descriptor: int, is_log: bool) -> Iterator[Callable[[], bytes]]:
+def _diverted(descriptor: int) -> Iterator[Callable[[], bytes]]:
     with tempfile.TemporaryFile("a+b") as sink, ExitStack() as stack:
 
         def read() -> bytes:
@@ -75,22 +78,24 @@ def _diverted(descriptor: int, is_log: bool) -> Iterator[Callable[[], bytes]]:
 
         with suppress(OSError):  # the process may not have that stream
             stream = stack.enter_context(os.fdopen(os.dup(descriptor), "wb"))
-            stack.callback(lambda: stream.write(read() if is_log else _GPU_LINE.sub(b"", read())))
+            stack.callback(lambda: stream.write(_GPU_LINE.sub(b"", read())))
             stack.callback(os.dup2, stream.fileno(), descriptor)
             os.dup2(sink.fileno(), descriptor)
         yield read
 
 
 def has_errors(log: str) -> bool:
-    return any(line.startswith("E0000 ") for line in log.splitlines())
+    return any(line.startswith(("E0000 ", "F0000 ")) for line in log.splitlines()) or bool(
+        _REFUSED_OPERATORS.search(log)
+    )
 
 
 def gpu_fault(log: str) -> str:
-    """Why the accelerator did not compile a graph."""
+    """Why the accelerator failed."""
     refused = _REFUSED_OPERATORS.search(log)
     if refused:
         return f"the GPU accelerator lacks one of its operators ({refused[1]:.200})"
     if "RESOURCE_EXHAUSTED" in log:
         return TOO_LITTLE_MEMORY
     error = _ERROR.search(log)
-    return f"the GPU accelerator could not compile it ({error[1] if error else 'it gave no reason':.200})"
+    return f"the GPU accelerator failed on it ({error[1] if error else 'it gave no reason':.200})"

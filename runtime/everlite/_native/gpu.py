@@ -68,8 +68,6 @@ class GpuModel:
                     compilation.compile(threads=1, weight_cache=None)
                 except Error:
                     raise Error(chatter.gpu_fault(log())) from None
-                if chatter.has_errors(log()):  # some are only logged
-                    raise Error(chatter.gpu_fault(log()))
             return compilation, compilation.signatures()
 
         compilation, self.signatures = file.unchanged(compile_file)

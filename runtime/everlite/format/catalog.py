@@ -31,7 +31,6 @@ class BundleInfo:
     sampling: dict[str, float] = field(default_factory=dict)  # the checkpoint's defaults
     chat: bool = False  # whether it has a chat template
     drafter: bool = False  # whether it has a DFlash drafter
-    gpu: bool = False  # whether it has graphs that the GPU may take
     # Of a speech model:
     lookaheads: list[int] = field(default_factory=list)
     languages: list[str] = field(default_factory=list)
@@ -39,6 +38,7 @@ class BundleInfo:
     fused: bool = False  # whether it has signatures for everlite's own kernels
     kernels: str = BUILT_IN  # the instruction set of those that would run on this machine
     products: str = "xnnpack"  # or "kernels": what would multiply by the weights here
+    gpu: bool = False  # whether it has graphs that the GPU may take
 
 
 def _of_its_kind(manifest: Manifest | SpeechManifest) -> dict[str, Any]:
