@@ -18,6 +18,7 @@ IMPORTS = {
         "libc.so.6",
         [
             *("calloc", "free", "malloc", "memcpy", "memmove", "memset", "getauxval"),
+            *("close", "mmap", "munmap", "open"),
             *("pthread_create", "pthread_join", "sched_yield", "sem_destroy", "sem_init", "sem_post", "sem_wait"),
         ],
     ),

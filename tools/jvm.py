@@ -32,15 +32,32 @@ class Core:
         if processor:
             java = [*sysroot.emulated(processor, "usr/lib/jvm/java-17-openjdk-arm64/bin/java"), "-Xint"]
         java += ["-XX:+UseSerialGC", f"-XX:ErrorFile={scratch}/crash.log"]
-        command = [*java, "-cp", str(scratch / "classes"), "org.everlite.core.Driver", str(scratch)]
-        environment = os.environ | {"LD_LIBRARY_PATH": str(libraries)}
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        self._command = [*java, "-cp", str(scratch / "classes"), "org.everlite.core.Driver", str(scratch)]
+        self._environment = os.environ | {"LD_LIBRARY_PATH": str(libraries)}
+        self.process = self._start({})
 
-    def __call__(self, do: str, **arguments: object) -> Any:
-        assert self.process.stdin and self.process.stdout
+    def _start(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+        environment = self._environment | variables
+        return subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+
+    def restart(self, **variables: str) -> None:
+        """Kills the JVM, and starts another on the same files, with these added to its environment."""
+        self.__exit__()
+        self.process = self._start(variables)
+
+    def send(self, do: str, **arguments: object) -> None:
+        """It does not wait for the reply."""
+        assert self.process.stdin
         self.process.stdin.write(json.dumps({"do": do, **arguments}, default=str).encode() + b"\n")
         self.process.stdin.flush()
-        return json.loads(self.process.stdout.readline(), object_hook=_with_text)
+
+    def __call__(self, do: str, **arguments: object) -> Any:
+        self.send(do, **arguments)
+        assert self.process.stdout
+        line = self.process.stdout.readline()
+        while line.startswith(b"INFO: "):  # the GPU accelerator writes some of its log to standard output
+            line = self.process.stdout.readline()
+        return json.loads(line, object_hook=_with_text)
 
     def __enter__(self) -> Self:
         return self

@@ -454,6 +454,9 @@ def test_the_apk(tmp_path):
     for fact in ["sdkVersion:'26'", "targetSdkVersion:'35'", "native-code: 'arm64-v8a' 'x86_64'", "demo.ChatActivity"]:
         assert fact in badging
     assert "permission" not in badging
+    elements = run("aapt", "dump", "xmltree", apk, "AndroidManifest.xml")
+    optional = re.findall(r'uses-native-library.*\n.*name.*="(\S+)" .*\n.*required.*0x0\n', elements)
+    assert "libOpenCL.so" in optional
     with zipfile.ZipFile(apk) as archive:
         assert archive.getinfo("resources.arsc").compress_type == zipfile.ZIP_STORED
         assert b"Lorg/everlite/demo/DemoApplication;" in archive.read("classes.dex")
@@ -472,6 +475,8 @@ def test_the_apk(tmp_path):
         assert litert.read_bytes() == litert_library(f"android_23_{abi.replace('-', '_')}").read_bytes()
         assert looked_up <= symbols(litert)[0]
         assert b"selected_signature_keys" in litert.read_bytes()
+        assert all(name.encode() in litert.read_bytes() for name in optional)
+        assert re.search(r" \d+ LiteRtStaticLinkedAcceleratorGpuDef", run("readelf", "-W", "--dyn-syms", litert))
         exported, imported = symbols(bridge)
         assert exported == {f"Java_org_everlite_core_Native_{name}" for name in natives}
         assert imported == (system if abi == "arm64-v8a" else system - {"getauxval"})

@@ -6,6 +6,11 @@
   <application android:name=".DemoApplication" android:label="@string/name" android:largeHeap="true"
       android:allowBackup="false" android:extractNativeLibs="true"
       android:theme="@android:style/Theme.Material.Light.NoActionBar">
+    <!-- From Android 12, an app can open only those of the vendor's libraries that it names. LiteRT tries these. -->
+    <uses-native-library android:name="libOpenCL.so" android:required="false" />
+    <uses-native-library android:name="libOpenCL-car.so" android:required="false" />
+    <uses-native-library android:name="libOpenCL-pixel.so" android:required="false" />
+    <uses-native-library android:name="libvndksupport.so" android:required="false" />
     <activity android:name=".ChatActivity" android:exported="true" android:windowSoftInputMode="adjustResize">
       <intent-filter>
         <action android:name="android.intent.action.MAIN" />

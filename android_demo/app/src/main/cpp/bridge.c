@@ -14,12 +14,18 @@ _Static_assert(sizeof(Recurrence) == 13 * 8 && sizeof(LogPart) == 10 * 8, "as in
 
 void *dlopen(const char *name, int flags);
 void *dlsym(void *library, const char *name);
+int open(const char *path, int flags, ...);
+int close(int descriptor);
+void *mmap(void *address, size_t bytes, int protection, int flags, int descriptor, int64_t offset);
+int munmap(void *address, size_t bytes);
 
 typedef struct { int32_t element; uint32_t rank; int32_t dimensions[8]; uint32_t strides[8]; } TensorType;
 typedef struct { int32_t tag, padding, type; int64_t value; } EnvironmentOption;
 typedef struct { jint *ids; size_t count; } Encoded;
 
 enum { NOW = 2, CPU = 1, OPTION_ACCELERATORS = 24, OPTION_LOG_SEVERITY = 25, ANY_INT = 2, LOG_ERRORS = 3 };
+enum { GPU = 2, OPTION_MAGIC_NUMBERS = 16, ANY_POINTER = 9, LOCK_TO_READ = 0, LOCK_TO_WRITE = 1 };
+enum { OPEN_TO_READ = 0, READ_AND_WRITE = 3, PRIVATE = 2 };  // Linux's O_RDONLY, PROT_ flags and MAP_PRIVATE
 enum { RANK_BITS = 0x7f };
 enum { FASTEST = 0, ALLOCATION_FAILURE = 2 };  // an instruction set, and a status of LiteRT's
 enum { ENVIRONMENT, MODEL, OPTIONS, COMPILED, KERNELS, HANDLES };
@@ -27,6 +33,7 @@ enum { ENVIRONMENT, MODEL, OPTIONS, COMPILED, KERNELS, HANDLES };
 #define SYMBOLS(X) \
   X(int, LiteRtCreateEnvironment, int, EnvironmentOption *, void **) \
   X(int, LiteRtCreateModelFromFile, void *, const char *, void **) \
+  X(int, LiteRtCreateModelFromBuffer, void *, const void *, size_t, void **) \
   X(int, LiteRtCreateOptions, void **) \
   X(int, LiteRtSetOptionsHardwareAccelerators, void *, int) \
   X(int, LiteRtCreateOpaqueOptions, const char *, void *, void (*)(void *), void **) \
@@ -43,6 +50,11 @@ enum { ENVIRONMENT, MODEL, OPTIONS, COMPILED, KERNELS, HANDLES };
   X(int, LiteRtGetSignatureOutputTensorByIndex, void *, size_t, void **) \
   X(int, LiteRtGetRankedTensorType, void *, TensorType *) \
   X(int, LiteRtCreateTensorBufferFromHostMemory, TensorType *, void *, size_t, void *, void **) \
+  X(int, LiteRtGetCompiledModelInputBufferRequirements, void *, size_t, size_t, void **) \
+  X(int, LiteRtGetCompiledModelOutputBufferRequirements, void *, size_t, size_t, void **) \
+  X(int, LiteRtCreateManagedTensorBufferFromRequirements, void *, TensorType *, void *, void **) \
+  X(int, LiteRtLockTensorBuffer, void *, void **, int) \
+  X(int, LiteRtUnlockTensorBuffer, void *) \
   X(int, LiteRtRunCompiledModel, void *, size_t, size_t, jlong *, size_t, jlong *) \
   X(void, LiteRtDestroyTensorBuffer, void *) \
   X(void, LiteRtDestroyCompiledModel, void *) \
@@ -58,6 +70,7 @@ enum { ENVIRONMENT, MODEL, OPTIONS, COMPILED, KERNELS, HANDLES };
 
 #define DECLARE(result, name, ...) static result (*name)(__VA_ARGS__);
 SYMBOLS(DECLARE)
+static void **gpu_accelerator;  // where LiteRT keeps the one that is linked into it
 
 #define NATIVE(result, name, ...) \
   JNIEXPORT result JNICALL Java_org_everlite_core_Native_##name(JNIEnv *env, jclass type, ##__VA_ARGS__)
@@ -72,8 +85,11 @@ NATIVE(jstring, open, jobject name) {
 #define FIND(result, symbol, ...) \
   if (!(symbol = dlsym(library, #symbol))) return JNI(NewStringUTF, #symbol);
   SYMBOLS(FIND)
+  gpu_accelerator = dlsym(library, "LiteRtStaticLinkedAcceleratorGpuDef");
   return NULL;
 }
+
+NATIVE(jboolean, hasGpuAccelerator) { return gpu_accelerator && *gpu_accelerator; }
 
 NATIVE(jlong, address, jobject buffer) { return (jlong)ADDRESS(buffer); }
 
@@ -110,6 +126,36 @@ NATIVE(jint, compile, jobject path, jobject cpuSettings, jobject runtimeSettings
   return status;
 }
 
+// Private and writable, since LiteRT replaces placeholders in place. Java's own mappings end at 2 GiB.
+NATIVE(jlong, map, jobject path, jlong bytes) {
+  int descriptor = open(ADDRESS(path), OPEN_TO_READ);
+  if (descriptor < 0) return 0;
+  jlong address = (jlong)mmap(NULL, bytes, READ_AND_WRITE, PRIVATE, descriptor, 0);
+  close(descriptor);
+  return address == -1 ? 0 : address;
+}
+
+NATIVE(void, unmap, jlong address, jlong bytes) { munmap((void *)address, bytes); }
+
+NATIVE(jint, compileForGpu, jlong file, jlong bytes, jobject magicNumbers, jobject gpuSettings, jobject runtimeSettings,
+       jlongArray handles) {
+  EnvironmentOption choices[] = {
+      {OPTION_ACCELERATORS, 0, ANY_INT, CPU | GPU},
+      {OPTION_LOG_SEVERITY, 0, ANY_INT, LOG_ERRORS},
+      {OPTION_MAGIC_NUMBERS, 0, ANY_POINTER, (int64_t)ADDRESS(magicNumbers)},
+  };
+  void *made[HANDLES] = {0};
+  int status = LiteRtCreateEnvironment(3, choices, &made[ENVIRONMENT]);
+  if (!status) status = LiteRtCreateModelFromBuffer(made[ENVIRONMENT], (void *)file, bytes, &made[MODEL]);
+  if (!status) status = LiteRtCreateOptions(&made[OPTIONS]);
+  if (!status) status = LiteRtSetOptionsHardwareAccelerators(made[OPTIONS], GPU);
+  if (!status) status = add_settings(made[OPTIONS], "gpu_options", ADDRESS(gpuSettings));
+  if (!status) status = add_settings(made[OPTIONS], "runtime_options_string", ADDRESS(runtimeSettings));
+  if (!status) status = LiteRtCreateCompiledModel(made[ENVIRONMENT], made[MODEL], made[OPTIONS], &made[COMPILED]);
+  JNI(SetLongArrayRegion, handles, 0, HANDLES, (jlong *)made);
+  return status;
+}
+
 NATIVE(void, destroy, jlongArray handles) {
   void *made[HANDLES];
   JNI(GetLongArrayRegion, handles, 0, HANDLES, (jlong *)made);
@@ -135,12 +181,18 @@ NATIVE(jstring, tensorName, jlong model, jint index, jboolean output, jint at) {
   return JNI(NewStringUTF, name);
 }
 
-NATIVE(jintArray, tensorForm, jlong model, jint index, jboolean output, jint at) {
+static int declared_type(void *model, int index, int output, int at, TensorType *kind) {
   void *signature, *tensor;
+  int status = LiteRtGetModelSignature(model, index, &signature);
+  if (status) return status;
+  if (output) status = LiteRtGetSignatureOutputTensorByIndex(signature, at, &tensor);
+  else status = LiteRtGetSignatureInputTensorByIndex(signature, at, &tensor);
+  return status ? status : LiteRtGetRankedTensorType(tensor, kind);
+}
+
+NATIVE(jintArray, tensorForm, jlong model, jint index, jboolean output, jint at) {
   TensorType kind;
-  if (LiteRtGetModelSignature((void *)model, index, &signature)) return NULL;
-  if ((output ? LiteRtGetSignatureOutputTensorByIndex : LiteRtGetSignatureInputTensorByIndex)(signature, at, &tensor)) return NULL;
-  if (LiteRtGetRankedTensorType(tensor, &kind)) return NULL;
+  if (declared_type((void *)model, index, output, at, &kind)) return NULL;
   jintArray form = JNI(NewIntArray, 1 + (kind.rank & RANK_BITS));
   if (!form) return NULL;
   JNI(SetIntArrayRegion, form, 0, 1, &kind.element);
@@ -154,6 +206,29 @@ NATIVE(jlong, createTensor, jobject memory, jint bytes, jint element, jintArray 
   void *tensor;
   return LiteRtCreateTensorBufferFromHostMemory(&kind, ADDRESS(memory), bytes, NULL, &tensor) ? 0 : (jlong)tensor;
 }
+
+NATIVE(jlong, createGpuTensor, jlongArray handles, jint index, jboolean output, jint at) {
+  void *made[HANDLES];
+  JNI(GetLongArrayRegion, handles, 0, HANDLES, (jlong *)made);
+  TensorType kind;
+  if (declared_type(made[MODEL], index, output, at, &kind)) return 0;
+  void *requirements;  // the compiled model owns them
+  void *tensor;
+  int status;
+  if (output) status = LiteRtGetCompiledModelOutputBufferRequirements(made[COMPILED], index, at, &requirements);
+  else status = LiteRtGetCompiledModelInputBufferRequirements(made[COMPILED], index, at, &requirements);
+  if (status) return 0;
+  status = LiteRtCreateManagedTensorBufferFromRequirements(made[ENVIRONMENT], &kind, requirements, &tensor);
+  return status ? 0 : (jlong)tensor;
+}
+
+NATIVE(jobject, lock, jlong tensor, jboolean toWrite, jlong bytes) {
+  void *memory;
+  if (LiteRtLockTensorBuffer((void *)tensor, &memory, toWrite ? LOCK_TO_WRITE : LOCK_TO_READ)) return NULL;
+  return JNI(NewDirectByteBuffer, memory, bytes);
+}
+
+NATIVE(jint, unlock, jlong tensor) { return LiteRtUnlockTensorBuffer((void *)tensor); }
 
 NATIVE(void, destroyTensor, jlong tensor) { LiteRtDestroyTensorBuffer((void *)tensor); }
 

@@ -7,6 +7,9 @@
         android:layout_width="0dp" android:layout_weight="1" android:layout_height="wrap_content" />
     <Button android:id="@+id/clear" android:text="@string/clear"
         android:layout_width="0dp" android:layout_weight="1" android:layout_height="wrap_content" />
+    <Switch android:id="@+id/gpu" android:text="@string/gpu" android:padding="8dp"
+        android:visibility="gone" android:saveEnabled="false"
+        android:layout_width="wrap_content" android:layout_height="wrap_content" />
   </LinearLayout>
   <TextView android:id="@+id/status" android:padding="8dp"
       android:layout_width="match_parent" android:layout_height="wrap_content" />

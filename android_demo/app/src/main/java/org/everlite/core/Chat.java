@@ -3,6 +3,7 @@ package org.everlite.core;
 import java.io.File;
 import java.io.IOException;
 import java.util.Arrays;
+import java.util.Locale;
 import java.util.Random;
 
 /** A conversation that never ends for lack of room. It owns the model. One thread may use it at a time. */
@@ -29,16 +30,25 @@ final class Chat implements AutoCloseable {
   private static final int KEEP = 4;
 
   final Manifest manifest;
+  private final Bundle bundle;
+  private final WeightCache weights;
+  private final Gpu gpu;
+  private final int threads;
   private final TurnFormat format;
   private final Sampler sampler;
   private final Rule rule;
   private Tokenizer tokenizer;
-  private Graph graph;
   private Exchange latest; // null in a new conversation
+  private String fallback; // why it left the GPU, until that is shown
+  Engine engine; // null if a change of device failed, after which it can only be closed
   Executor executor;
   double rate; // tokens a second, of the latest answer
 
-  Chat(Bundle bundle, WeightCache weights, int context, int threads) throws IOException {
+  Chat(Bundle bundle, WeightCache weights, Gpu gpu, int context, int threads) throws IOException {
+    this.bundle = bundle;
+    this.weights = weights;
+    this.gpu = gpu;
+    this.threads = threads;
     manifest = bundle.manifest;
     format = new TurnFormat(manifest.turns);
     sampler = new Sampler(manifest.sampling, new Random());
@@ -46,12 +56,63 @@ final class Chat implements AutoCloseable {
     try {
       tokenizer = new Tokenizer(new File(bundle.folder, Manifest.TOKENIZER));
       rule = rule(Math.min(context, manifest.maxContext));
-      graph = weights.compile(bundle, threads);
-      clear();
+      useChosenDevice();
     } catch (IOException | RuntimeException | OutOfMemoryError error) {
       close();
       throw error;
     }
+  }
+
+  /** The conversation stays, and is read again before the next answer. */
+  void useChosenDevice() throws IOException {
+    closeEngine();
+    if (gpu.isChosen()) {
+      try {
+        use(gpu.open(bundle, rule, tokenizer, weights, threads));
+        return;
+      } catch (EverliteException fault) {
+        giveUpGpu(fault);
+      }
+    }
+    use(weights.compile(bundle, threads));
+  }
+
+  private void use(Engine opened) {
+    try {
+      if (executor == null) executor = new Executor(opened, manifest.vocabulary, rule);
+      else executor.reopen(opened);
+    } catch (RuntimeException | OutOfMemoryError error) {
+      opened.close();
+      throw error;
+    }
+    engine = opened;
+  }
+
+  private void giveUpGpu(EverliteException fault) throws IOException {
+    fallback = fault.getMessage() + " The model runs on the CPU instead.";
+    gpu.choose(false);
+  }
+
+  /** Moves to the CPU after a fault on the GPU. One on the CPU is thrown again. */
+  private void recoverFrom(EverliteException fault) throws IOException {
+    if (!(engine instanceof GpuEngine)) throw fault;
+    GpuEngine failed = (GpuEngine) engine;
+    giveUpGpu(fault);
+    useChosenDevice();
+    gpu.learnFrom(failed);
+  }
+
+  /** Why it last left the GPU, once. Otherwise null. */
+  String takeFallback() {
+    String message = fallback;
+    fallback = null;
+    return message;
+  }
+
+  /** CPU, or GPU and its precision. */
+  String device() {
+    if (!(engine instanceof GpuEngine)) return "CPU";
+    return "GPU, " + ((GpuEngine) engine).precision.name().toLowerCase(Locale.ROOT);
   }
 
   private boolean isBlank(int token) {
@@ -122,25 +183,39 @@ final class Chat implements AutoCloseable {
   }
 
   /** Starts a new conversation. */
-  void clear() {
-    if (executor != null) executor.close();
+  void clear() throws IOException {
+    executor.close();
     executor = null; // so that its memory can go before the next is allocated
     latest = null;
-    executor = new Executor(graph, manifest, rule);
+    try {
+      executor = new Executor(engine, manifest.vocabulary, rule);
+    } catch (EverliteException fault) {
+      recoverFrom(fault);
+    }
+  }
+
+  /** Runs one step. It gives the logits if that read the last token, and otherwise null. */
+  private float[] advance() throws IOException {
+    try {
+      executor.step();
+      return executor.unread() > 0 ? null : executor.logits();
+    } catch (EverliteException fault) {
+      recoverFrom(fault);
+      return null;
+    }
   }
 
   /** The conversation keeps as much of the answer as was given to the reader. */
-  void answer(String message, int mostTokens, Reader reader) {
+  void answer(String message, int mostTokens, Reader reader) throws IOException {
     ask(message);
     Detokenizer text = new Detokenizer(tokenizer);
     long start = 0;
     for (int written = 0; written < mostTokens; ) {
-      executor.step();
-      if (executor.unread() > 0) {
+      float[] scores = advance();
+      if (scores == null) {
         if (reader.accept("")) continue;
         break;
       }
-      float[] scores = executor.logits();
       Sampler.suppress(scores, manifest.suppressTokens);
       if (written == 0) Sampler.suppress(scores, manifest.beginSuppressTokens);
       int token = sampler.pick(scores, executor.recent(rule.context));
@@ -154,10 +229,15 @@ final class Chat implements AutoCloseable {
     deliver(text.flush(), reader);
   }
 
+  private void closeEngine() {
+    if (executor != null) executor.close();
+    if (engine != null) engine.close();
+    engine = null;
+  }
+
   @Override
   public void close() {
-    if (executor != null) executor.close();
-    if (graph != null) graph.close();
+    closeEngine();
     if (tokenizer != null) tokenizer.close();
   }
 }

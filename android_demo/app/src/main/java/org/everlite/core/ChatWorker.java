@@ -13,7 +13,10 @@ public final class ChatWorker {
   public static final class State implements Cloneable {
     public List<String> messages = new ArrayList<>(); // the user's and the model's, in turn
     public String model, error; // either may be null
+    public String device; // that the model runs on
     public boolean busy;
+    public boolean gpuOffered;
+    public boolean gpuChosen; // a fallback clears it
     public double rate;
     public int held, context, evictions;
 
@@ -39,15 +42,17 @@ public final class ChatWorker {
   private final ExecutorService thread = Executors.newSingleThreadExecutor();
   private final File folder;
   private final WeightCache weights;
+  private final Gpu gpu;
   private final int context, threads;
   private final State state = new State(); // guarded by this
   private volatile Runnable listener;
   private volatile boolean stopped;
   private Chat chat; // the worker thread's own
 
-  public ChatWorker(File folder, WeightCache weights, int context, int threads) {
+  public ChatWorker(File folder, WeightCache weights, Gpu gpu, int context, int threads) {
     this.folder = folder;
     this.weights = weights;
+    this.gpu = gpu;
     this.context = context;
     this.threads = threads;
   }
@@ -71,11 +76,33 @@ public final class ChatWorker {
         new Task() {
           @Override
           public void run() throws IOException {
+            offerGpu();
             if (source != null) Bundle.install(source, folder);
             if (!new File(folder, Manifest.NAME).exists()) return;
             Bundle bundle = new Bundle(folder);
             unload();
-            chat = new Chat(bundle, weights, context, threads);
+            chat = new Chat(bundle, weights, gpu, context, threads);
+          }
+        });
+  }
+
+  private void offerGpu() throws IOException {
+    boolean offered = Gpu.isOffered();
+    if (!offered) gpu.choose(false);
+    synchronized (this) {
+      state.gpuOffered = offered;
+    }
+  }
+
+  /** Moves the chat to the GPU or the CPU. Later models and later starts of the app keep that choice. */
+  public boolean chooseGpu(final boolean wanted) {
+    return start(
+        new Task() {
+          @Override
+          public void run() throws IOException {
+            gpu.choose(wanted);
+            publish(true, null);
+            if (chat != null) chat.useChosenDevice();
           }
         });
   }
@@ -84,7 +111,7 @@ public final class ChatWorker {
     return start(
         new Task() {
           @Override
-          public void run() {
+          public void run() throws IOException {
             if (chat != null) chat.clear();
             forget();
           }
@@ -95,7 +122,7 @@ public final class ChatWorker {
     return start(
         new Task() {
           @Override
-          public void run() {
+          public void run() throws IOException {
             if (chat == null) throw new EverliteException("There is no model. Import a bundle first.");
             if (message.trim().isEmpty() || message.length() > MOST_CHARACTERS) {
               throw new EverliteException("A message must have from 1 to " + MOST_CHARACTERS + " characters.");
@@ -105,7 +132,7 @@ public final class ChatWorker {
         });
   }
 
-  private void answer(String message) {
+  private void answer(String message) throws IOException {
     synchronized (this) {
       state.messages.add(message);
       state.messages.add("");
@@ -149,6 +176,7 @@ public final class ChatWorker {
             try {
               publish(true, null);
               task.run();
+              if (chat != null) message = chat.takeFallback();
             } catch (EverliteException error) {
               message = error.getMessage();
             } catch (IOException | SecurityException error) {
@@ -157,6 +185,7 @@ public final class ChatWorker {
               unload();
               message = "There is not enough memory for this model. Try a smaller one.";
             } finally {
+              if (chat != null && chat.engine == null) unload();
               publish(false, message);
             }
           }
@@ -168,8 +197,10 @@ public final class ChatWorker {
     synchronized (this) {
       state.busy = busy;
       state.error = error;
+      state.gpuChosen = gpu.isChosen();
       state.model = chat == null ? null : chat.manifest.source;
       if (chat != null) {
+        state.device = chat.device();
         state.rate = chat.rate;
         state.held = chat.executor.held();
         state.context = chat.executor.rule.context;

@@ -32,20 +32,14 @@ final class KVGroup {
     heads = spec.heads;
     size = spec.headSize;
     layers = members.size();
-    angles = new Angles[layers];
-    for (int at = 0; at < layers; at++) {
-      int rotary = manifest.layerRotaries[members.get(at)];
-      if (rotary == Manifest.NONE) continue;
-      if (2 * all[rotary].frequencies.length > size) throw manifest.rotaries.get(rotary).wrong();
-      angles[at] = all[rotary];
-    }
+    angles = spec.anglesByLayer(manifest, all);
     long most = ring.capacity(Integer.MAX_VALUE);
     Tensor.Type type = manifest.int8Cache ? Tensor.Type.INT8 : Tensor.Type.FLOAT32;
     values = new Tensor.Stack(2 * layers, type, most * heads * size, 0, 2);
     scales = manifest.int8Cache ? new Tensor.Stack(2 * layers, Tensor.Type.FLOAT32, most * heads, 0, 3) : null;
     long maskedSlots = fused ? 0 : most;
-    mask = new Tensor(Tensor.Type.FLOAT32, Executor.CHUNK * (maskedSlots + Executor.CHUNK), 0, 2, 3);
-    newRows = new Tensor(Tensor.Type.FLOAT32, 2L * Executor.CHUNK * layers * heads * size, 0);
+    mask = new Tensor(Tensor.Type.FLOAT32, CpuBackend.CHUNK * (maskedSlots + CpuBackend.CHUNK), 0, 2, 3);
+    newRows = new Tensor(Tensor.Type.FLOAT32, 2L * CpuBackend.CHUNK * layers * heads * size, 0);
     sinkKeys = new float[layers][ring.keep * heads * size];
     row = new float[2 * layers * heads * size];
     rounded = new byte[size];

@@ -25,6 +25,18 @@ final class KVSpec {
     return layer.get(name);
   }
 
+  /** {@code all} are the manifest's rotaries. A layer without one gets null. */
+  Angles[] anglesByLayer(Manifest manifest, Angles[] all) {
+    Angles[] angles = new Angles[layers.size()];
+    for (int at = 0; at < angles.length; at++) {
+      int rotary = manifest.layerRotaries[layers.get(at)];
+      if (rotary == Manifest.NONE) continue;
+      if (2 * all[rotary].frequencies.length > headSize) throw manifest.rotaries.get(rotary).wrong();
+      angles[at] = all[rotary];
+    }
+    return angles;
+  }
+
   boolean hasFormOf(KVSpec other) {
     return window == other.window && heads == other.heads && headSize == other.headSize;
   }

@@ -21,6 +21,8 @@ final class Manifest {
   final int[] layerRotaries; // indices into `rotaries`, or NONE
   final List<KVSpec> kvStates = new ArrayList<>();
   final Recurrence recurrence; // null if no layer is recurrent
+  final GpuGraphs gpu; // null unless it was exported for the GPU
+  final boolean float32Weights;
   final int portableRows; // the most in a step of built-in operators
   final Set<Integer> stopTokens = new HashSet<>();
   final int[] suppressTokens; // never chosen
@@ -74,6 +76,8 @@ final class Manifest {
     }
     recurrence = root.get("recurrence").isNull() ? null : new Recurrence(root.get("recurrence"));
     portableRows = mostPortableRows(root.get("portable_rows"));
+    gpu = root.get("gpu").isNull() ? null : new GpuGraphs(root.get("gpu"), kvStates.size());
+    float32Weights = hasFloat32Weights(root.get("options"));
 
     files = root.get("files").fields();
     if (!files.containsKey(GRAPH) || !files.containsKey(TOKENIZER)) throw root.get("files").wrong();
@@ -91,6 +95,11 @@ final class Manifest {
     }
     kvStates.add(layer);
     return layer;
+  }
+
+  private static boolean hasFloat32Weights(Json options) {
+    if (options.isNull() || options.get("weights").isNull()) return false;
+    return options.get("weights").text().equals("float32");
   }
 
   private int mostPortableRows(Json forExperts) {

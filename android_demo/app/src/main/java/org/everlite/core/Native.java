@@ -58,6 +58,18 @@ final class Native {
       ByteBuffer path, ByteBuffer cpuSettings, ByteBuffer runtimeSettings, ByteBuffer step, int threads,
       long[] handles);
 
+  static native boolean hasGpuAccelerator();
+
+  /** The address of a private copy of a file, which LiteRT may write. Zero on failure. */
+  static native long map(ByteBuffer path, long bytes);
+
+  static native void unmap(long address, long bytes);
+
+  /** As {@link #compile}. The mapped {@code file} and all three buffers must outlive the handles. */
+  static native int compileForGpu(
+      long file, long bytes, ByteBuffer magicNumbers, ByteBuffer gpuSettings, ByteBuffer runtimeSettings,
+      long[] handles);
+
   static native void destroy(long[] handles);
 
   /** Null past the last. */
@@ -71,6 +83,14 @@ final class Native {
 
   /** Zero on failure. */
   static native long createTensor(ByteBuffer memory, int bytes, int element, int[] shape);
+
+  /** In whatever memory the accelerator wants for that tensor of a signature. Zero on failure. */
+  static native long createGpuTensor(long[] handles, int signature, boolean output, int at);
+
+  /** A tensor's elements, on the host until {@link #unlock}. Null on failure. */
+  static native ByteBuffer lock(long tensor, boolean toWrite, long bytes);
+
+  static native int unlock(long tensor);
 
   static native void destroyTensor(long tensor);
 

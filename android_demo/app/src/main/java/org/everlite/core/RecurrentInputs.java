@@ -21,7 +21,7 @@ final class RecurrentInputs {
     this.state = state;
     shape = state.shape;
     int lead = shape.lead();
-    int most = Executor.CHUNK;
+    int most = CpuBackend.CHUNK;
     earlier = add(named, "earlier_", shape.convolutionLayers, lead * shape.width, 0);
     back = add(named, "back_", lead, most * (lead + most), 0, 1, 2);
     matrices = add(named, "matrix_", shape.scanLayers, shape.matrixElements(), 0);
@@ -90,12 +90,15 @@ final class RecurrentInputs {
   }
 
   /** A row and an earlier one are in the two halves of a block of 2^level if that is their highest differing bit. */
+  static int halvingLevel(int row, int column) {
+    return Integer.SIZE - Integer.numberOfLeadingZeros(row ^ column);
+  }
+
   private static void fillHalves(Tensor mask, int count, int level) {
     mask.reshape(1, 1, count, count);
     for (int row = 0; row < count; row++) {
       for (int column = 0; column < count; column++) {
-        int differingBits = Integer.SIZE - Integer.numberOfLeadingZeros(row ^ column);
-        putFlag(mask, row * count + column, column <= row && differingBits == level);
+        putFlag(mask, row * count + column, column <= row && halvingLevel(row, column) == level);
       }
     }
   }

@@ -20,7 +20,7 @@ final class RecurrentLog {
     this.size = size;
     this.lead = lead;
     rows = new Tensor(Tensor.Type.FLOAT32, (lead + CAPACITY) * rowElements());
-    newRows = new Tensor(Tensor.Type.FLOAT32, Executor.CHUNK * rowElements(), 0);
+    newRows = new Tensor(Tensor.Type.FLOAT32, CpuBackend.CHUNK * rowElements(), 0);
     vector = new float[size];
   }
 

@@ -16,7 +16,7 @@ final class RecurrentTable {
 
   /** The caller must keep the tensors for as long as it uses the table. */
   RecurrentTable(Recurrence shape, Tensor matrices, RecurrentLog[] logs) {
-    memory = Native.allocate(8L * (PARENTS + Executor.CHUNK));
+    memory = Native.allocate(8L * (PARENTS + CpuBackend.CHUNK));
     fields = memory.asLongBuffer();
     fields.put(shape.convolutionLayers);
     fields.put(shape.width);
@@ -26,7 +26,7 @@ final class RecurrentTable {
     fields.put(shape.keyHeads);
     fields.put(shape.keySize);
     fields.put(shape.valueSize);
-    for (RecurrentLog log : logs) putAddress(log.newRows, Executor.CHUNK * log.rowElements());
+    for (RecurrentLog log : logs) putAddress(log.newRows, CpuBackend.CHUNK * log.rowElements());
     fields.put(Native.address(memory) + 8L * LOG_PART);
 
     putAddress(matrices, shape.scanLayers * shape.matrixElements());
@@ -37,7 +37,7 @@ final class RecurrentTable {
     fields.put(0); // its rows
     fields.put(Native.address(memory) + 8L * PARENTS);
     StepTable.require(fields.position() == PARENTS, "these logs");
-    for (int row = 0; row < Executor.CHUNK; row++) fields.put(row - 1);
+    for (int row = 0; row < CpuBackend.CHUNK; row++) fields.put(row - 1);
   }
 
   /** Null for layers that the model lacks. */
@@ -53,7 +53,7 @@ final class RecurrentTable {
 
   /** For a step of {@code rows}, after the first {@code length} of the logs. */
   void describe(int length, int rows) {
-    StepTable.require(rows >= 1 && rows <= Executor.CHUNK, "so many rows");
+    StepTable.require(rows >= 1 && rows <= CpuBackend.CHUNK, "so many rows");
     setLength(length);
     fields.put(ROWS, rows);
   }

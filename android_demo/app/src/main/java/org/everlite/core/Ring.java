@@ -29,13 +29,22 @@ final class Ring {
   private final int size;
 
   Ring(Rule rule, int window) {
+    this(rule, window, SPARE_SLOTS);
+  }
+
+  /** {@code spare} slots are kept beyond a window. */
+  Ring(Rule rule, int window, int spare) {
     keep = rule.keep;
-    size = Math.min(rule.context - keep, (window == Manifest.NONE ? rule.context : window) + SPARE_SLOTS);
+    size = Math.min(rule.context - keep, (window == Manifest.NONE ? rule.context : window) + spare);
     this.window = window == Manifest.NONE ? Integer.MAX_VALUE : window;
   }
 
   boolean hasWindow() {
     return window != Integer.MAX_VALUE;
+  }
+
+  int slots() {
+    return keep + size;
   }
 
   int slot(int token) {

@@ -1,5 +1,6 @@
 package org.everlite.core;
 
+import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
 
@@ -28,12 +29,12 @@ final class Selection {
       kernels = fastest;
       prefill = manifest.fusedSignatures.contains(FUSED_FILL) ? FUSED_FILL : FUSED_STEP;
       decode = FUSED_DECODE;
-      mostRows = Executor.CHUNK;
+      mostRows = CpuBackend.CHUNK;
     } else {
       kernels = null;
       prefill = "prefill";
       decode = "decode";
-      mostRows = Math.min(Executor.CHUNK, manifest.portableRows);
+      mostRows = Math.min(CpuBackend.CHUNK, manifest.portableRows);
     }
   }
 
@@ -47,6 +48,13 @@ final class Selection {
   }
 
   String asToml() {
-    return "selected_signature_keys = [\"" + prefill + "\", \"" + decode + "\", \"" + HEAD + "\"]\n";
+    return asToml(Arrays.asList(prefill, decode, HEAD));
+  }
+
+  /** The setting that has LiteRT prepare these signatures alone. */
+  static String asToml(List<String> signatures) {
+    List<String> quoted = new ArrayList<>();
+    for (String name : signatures) quoted.add('"' + name + '"');
+    return "selected_signature_keys = " + quoted + "\n";
   }
 }

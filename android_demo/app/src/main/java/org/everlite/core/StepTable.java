@@ -29,9 +29,9 @@ final class StepTable {
     firstSequence = STEP_FIELDS + states * STATE_FIELDS;
     noRecurrence = firstSequence + states * SEQUENCE_FIELDS;
     firstDepth = noRecurrence + RecurrentTable.RECURRENCE_FIELDS;
-    memory = Native.allocate(8L * (firstDepth + Executor.CHUNK));
+    memory = Native.allocate(8L * (firstDepth + CpuBackend.CHUNK));
     fields = memory.asLongBuffer();
-    for (int row = 0; row < Executor.CHUNK; row++) fields.put(firstDepth + row, row);
+    for (int row = 0; row < CpuBackend.CHUNK; row++) fields.put(firstDepth + row, row);
   }
 
   static void require(boolean holds, String what) {
@@ -56,7 +56,7 @@ final class StepTable {
 
   /** Starts a step. The kernels refuse a state until it is described. */
   void begin(int rows) {
-    require(rows >= 1 && rows <= Executor.CHUNK, "so many rows");
+    require(rows >= 1 && rows <= CpuBackend.CHUNK, "so many rows");
     this.rows = rows;
     fields.position(0);
     fields.put(SUCCESS);

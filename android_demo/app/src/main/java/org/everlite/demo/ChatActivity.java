@@ -8,15 +8,18 @@ import android.view.View;
 import android.view.ViewGroup;
 import android.widget.ArrayAdapter;
 import android.widget.Button;
+import android.widget.CompoundButton;
 import android.widget.EditText;
 import android.widget.ListView;
 import android.widget.ProgressBar;
+import android.widget.Switch;
 import android.widget.TextView;
 import java.util.concurrent.atomic.AtomicBoolean;
 import org.everlite.core.ChatWorker;
 
 /** The one screen. It holds no state of its own, and draws the worker's. */
-public final class ChatActivity extends Activity implements View.OnClickListener {
+public final class ChatActivity extends Activity
+    implements View.OnClickListener, CompoundButton.OnCheckedChangeListener {
   private static final int PICK_FOLDER = 1;
   private static final int REDRAW_MILLISECONDS = 50;
 
@@ -85,6 +88,11 @@ public final class ChatActivity extends Activity implements View.OnClickListener
     else send(input.getText().toString());
   }
 
+  @Override
+  public void onCheckedChanged(CompoundButton gpu, boolean isChecked) {
+    app.worker.chooseGpu(isChecked);
+  }
+
   private void send(String text) {
     if (app.worker.send(text) && text.length() <= ChatWorker.MOST_CHARACTERS) input.setText("");
   }
@@ -99,7 +107,8 @@ public final class ChatActivity extends Activity implements View.OnClickListener
   private void draw(ChatWorker.State state) {
     boolean loaded = state.model != null;
     String idle = state.busy ? getString(R.string.loading) : getString(R.string.no_model, app.folder);
-    String figures = getString(R.string.figures, state.model, state.rate, state.held, state.context, state.evictions);
+    String figures =
+        getString(R.string.figures, state.model, state.device, state.rate, state.held, state.context, state.evictions);
     ((TextView) findViewById(R.id.status)).setText(loaded ? figures : idle);
     ProgressBar cache = (ProgressBar) findViewById(R.id.cache);
     cache.setMax(state.context);
@@ -112,10 +121,20 @@ public final class ChatActivity extends Activity implements View.OnClickListener
     send.setEnabled(loaded);
     findViewById(R.id.pick).setEnabled(!state.busy);
     findViewById(R.id.clear).setEnabled(loaded && !state.busy);
+    drawGpuSwitch(state);
     input.setKeepScreenOn(state.busy);
     messages.setNotifyOnChange(false);
     messages.clear();
     messages.addAll(state.messages);
     messages.notifyDataSetChanged();
+  }
+
+  private void drawGpuSwitch(ChatWorker.State state) {
+    Switch gpu = (Switch) findViewById(R.id.gpu);
+    gpu.setVisibility(state.gpuOffered ? View.VISIBLE : View.GONE);
+    gpu.setEnabled(!state.busy);
+    gpu.setOnCheckedChangeListener(null); // so that only the user's changes reach the worker
+    gpu.setChecked(state.gpuChosen);
+    gpu.setOnCheckedChangeListener(this);
   }
 }

@@ -17,12 +17,14 @@ import java.util.Random;
 final class Driver {
   private final File scratch;
   private final WeightCache weights;
+  private final Gpu gpu;
   private ChatWorker worker;
   private Chat chat;
 
   private Driver(File scratch) {
     this.scratch = scratch;
     weights = new WeightCache(new File(scratch, "packed"), "tests");
+    gpu = new Gpu(new File(scratch, "gpu"), true);
   }
 
   private static int integer(Json value) {
@@ -47,6 +49,16 @@ final class Driver {
     return lengths.isNull() ? lengths : lengths.get(String.valueOf(piece));
   }
 
+  private static String kernels(Engine engine) {
+    return quoted(engine instanceof Graph graph ? graph.selection.kernels : null);
+  }
+
+  /** With `shares_weights` it is for the GPU, in float32 and with no trial. */
+  private Engine compile(Json c, Bundle bundle, Rule rule) throws IOException {
+    if (c.get("shares_weights").isNull()) return weights.compile(bundle, integer(c.get("threads")));
+    return new GpuEngine(bundle, rule, GpuEngine.Precision.FLOAT32, c.get("shares_weights").flag());
+  }
+
   /**
    * Reports the kernels that ran, and the dropped tokens and the logits after each piece of a trace. Before a piece,
    * `truncations` and `bookmarks` may have a length under its index.
@@ -55,8 +67,8 @@ final class Driver {
     Bundle bundle = new Bundle(new File(c.get("bundle").text()));
     Rule rule = new Rule(integer(c.get("context")), integer(c.get("keep")), integer(c.get("drop")), null);
     StringBuilder result = new StringBuilder();
-    try (Graph graph = weights.compile(bundle, integer(c.get("threads")));
-        Executor executor = new Executor(graph, bundle.manifest, rule)) {
+    try (Engine engine = compile(c, bundle, rule);
+        Executor executor = new Executor(engine, bundle.manifest.vocabulary, rule)) {
       for (int index = 0; index < c.get("pieces").items().size(); index++) {
         Json kept = before(c.get("truncations"), index);
         Json bookmark = before(c.get("bookmarks"), index);
@@ -68,17 +80,19 @@ final class Driver {
       }
       return String.format(
           "{\"kernels\":%s,\"pieces\":[%s],\"read\":%s}",
-          quoted(executor.selection.kernels), result.substring(1), executor.rowsRead());
+          kernels(engine), result.substring(1), executor.rowsRead());
     }
   }
 
-  private String answer(Json c) {
+  private String answer(Json c) throws IOException {
     StringBuilder text = new StringBuilder();
     chat.answer(c.get("message").text(), integer(c.get("tokens")), piece -> text.append(piece) != null);
     return String.format(
-        "{\"text\":%s,\"tokens\":%s,\"held\":%s,\"evictions\":%s,\"rate\":%s,\"read\":%s}",
+        "{\"text\":%s,\"tokens\":%s,\"held\":%s,\"evictions\":%s,\"rate\":%s,\"read\":%s,"
+            + "\"device\":%s,\"fallback\":%s}",
         quoted(text.toString()), Arrays.toString(chat.executor.recent(Integer.MAX_VALUE)), chat.executor.held(),
-        chat.executor.evictions(), chat.rate, chat.executor.rowsRead());
+        chat.executor.evictions(), chat.rate, chat.executor.rowsRead(), quoted(chat.device()),
+        quoted(chat.takeFallback()));
   }
 
   private String sample(Json c) {
@@ -91,7 +105,7 @@ final class Driver {
 
   /** Does as the screen would, and reports the state once the worker is idle. */
   private String screen(Json c) throws InterruptedException {
-    if (worker == null) worker = new ChatWorker(new File(scratch, "model"), weights, 64, 1);
+    if (worker == null) worker = new ChatWorker(new File(scratch, "model"), weights, gpu, 64, 1);
     worker.listen(null);
     if (!c.get("stop_at").isNull()) {
       worker.listen(() -> {
@@ -101,12 +115,13 @@ final class Driver {
     if (!c.get("import").isNull()) worker.load(name -> new FileInputStream(new File(c.get("import").text(), name)));
     else if (!c.get("message").isNull()) worker.send(c.get("message").text());
     else if (!c.get("clear").isNull()) worker.clear();
+    else if (!c.get("gpu").isNull()) worker.chooseGpu(c.get("gpu").flag());
     else worker.load(null);
     while (worker.state().busy) Thread.sleep(2);
     ChatWorker.State s = worker.state();
     return String.format(
-        "{\"model\":%s,\"error\":%s,\"messages\":%s,\"held\":%s}",
-        quoted(s.model), quoted(s.error), s.messages.size(), s.held);
+        "{\"model\":%s,\"error\":%s,\"messages\":%s,\"held\":%s,\"device\":%s,\"offered\":%s,\"chosen\":%s}",
+        quoted(s.model), quoted(s.error), s.messages.size(), s.held, quoted(s.device), s.gpuOffered, s.gpuChosen);
   }
 
   private String run(Json c) throws IOException, InterruptedException {
@@ -117,8 +132,9 @@ final class Driver {
         if (chat != null) chat.close();
         Bundle bundle = new Bundle(new File(c.get("bundle").text()));
         chat = null;
-        chat = new Chat(bundle, weights, integer(c.get("context")), integer(c.get("threads")));
-        return String.format("{\"kernels\":%s}", quoted(chat.executor.selection.kernels));
+        gpu.choose(!c.get("gpu").isNull());
+        chat = new Chat(bundle, weights, gpu, integer(c.get("context")), integer(c.get("threads")));
+        return String.format("{\"kernels\":%s}", kernels(chat.engine));
       case "clear":
         chat.clear();
         return "{}";
