@@ -18,8 +18,8 @@ from support.reference import kl
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::everlite.ContextWarning")]
 IDS = np.random.default_rng(1).integers(google_files.PAD, size=100).tolist()
-# On lavapipe, LiteRT-LM has a race from the third run of a signature that it has not waited for, with litert-torch's own
-# files too. So the prompts here are one chunk, and a token is suppressed, which makes it wait for each step's logits.
+# On lavapipe, LiteRT-LM goes wrong from the third run of a signature that it has not waited for, with litert-torch's
+# files too. So no prompt here needs three, and a token is suppressed, which makes it wait for each step's logits.
 UNSPOKEN = [token for token in range(tiny.VOCABULARY) if not 48 <= token < 123]
 
 
@@ -55,10 +55,10 @@ def test_a_file_that_cannot_run_is_refused_by_name(tmp_path, name, saying):
 def test_our_litertlm_gives_the_cpus_answer_on_both_runtimes(make, tmp_path, name):
     checkpoint = make(**tiny.ALL_FAMILIES[name] | {"tie_word_embeddings": False}, suppress_tokens=UNSPOKEN).checkpoint
     file = everlite_export.export(checkpoint, tmp_path / "ours.litertlm", "float32", format="litertlm", context=256)
-    prompt = "A prompt of one chunk, with its padding."
-    answer = litert_lm_answer(file, prompt, 20)
-    assert len(set(answer)) > 5
-    assert litert_lm_answer(file, prompt, 20, on_gpu=True) == answer
+    for prompt in ("A prompt of two short chunks.", "One long chunk and one short. " * 4 + "With some padding."):
+        answer = litert_lm_answer(file, prompt, 20)
+        assert len(set(answer)) > 5
+        assert litert_lm_answer(file, prompt, 20, on_gpu=True) == answer
     assert_devices_agree(file, tmp_path)
 
 

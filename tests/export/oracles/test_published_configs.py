@@ -179,6 +179,7 @@ def test_the_published_nemotron_config_at_full_size(data, tmp_path):
         else:
             weights[name] = values * np.float32(4 * np.prod(shape[1:]) ** -0.5)
     weights["encoder.subsampling.conv_in.weight"] /= 6
+    weights["decoder.embedding.weight"] *= 25  # with a faint one, two tokens take turns until their scores tie
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     del weights
 
