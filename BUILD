@@ -67,6 +67,7 @@ py_library(
         "@pypi//av",
         "@pypi//litert_lm_builder",
         "@pypi//llguidance",
+        "@pypi//prometheus_client",
         "@pypi//protobuf",
         "@pypi//pydantic",
         "@pypi//python_multipart",

@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import everlite
 import everlite_export
-from support import tiny, tiny_drafter, tiny_speech
+from support import dialects, tiny, tiny_drafter, tiny_speech
 from support.oracles import SMOLLM2
 from support.tapped_speech import TappedModel
 
@@ -90,6 +90,11 @@ def make_drafted(tmp_path_factory, make):
 @pytest.fixture(scope="session")
 def bundle(make):
     return make().bundle
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory, _home):
+    return dialects.scripted(tmp_path_factory.mktemp("scripted"))
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ from everlite._api.options import Options
 from everlite._api.session import Session
 from everlite._api.stream import Stream
 from everlite._audio.reading import Audio, open_audio
+from everlite._chat.reader import ToolCall
 from everlite._engine.status import Status
 from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream
@@ -44,6 +45,7 @@ __all__ = [
     "Status",
     "Stream",
     "Tokenizer",
+    "ToolCall",
     "Transcript",
     "describe_bundle",
     "find_bundle",

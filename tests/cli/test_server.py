@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pydantic
 import pytest
@@ -15,6 +16,7 @@ from support.serving import serving
 CHAT = "/v1/chat/completions"
 HELLO = tiny.user("hello")
 LETTERS = dict.fromkeys(range(97, 123), 30)
+SEVEN = {"type": "json_schema", "json_schema": {"name": "seven", "schema": {"const": 7}}}
 ENDLESS = {"messages": HELLO, "max_tokens": 1_000_000, "ignore_eos": True}
 
 
@@ -93,7 +95,8 @@ def test_content_as_parts_or_null_and_special_tokens_as_text(chat):
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of this endpoint
 def test_completions(server, bundle, local):
     def complete(prompt, **options):
-        return server.client.completions.create(
+        # The client's own type forbids the null finish_reason that OpenAI streams.
+        return server.client_with("none", strict="stream" not in options).completions.create(
             model=str(bundle), prompt=prompt, max_tokens=6, logit_bias=LETTERS, **options
         )
 
@@ -104,6 +107,61 @@ def test_completions(server, bundle, local):
     )
     scores = complete("one", logprobs=1).choices[0].logprobs
     assert (scores.tokens, scores.text_offset) == (list(expected[0]), list(range(6)))
+
+
+def test_echo_scores_the_prompt(server, local):
+    ids = tiny.tokens(150)  # past the context
+    logits = local.session().logits(ids).astype(np.float64)
+    expected = (logits - np.log(np.exp(logits).sum(1, keepdims=True)))[np.arange(149), ids[1:]]
+    for extra, generated in [({"max_tokens": 0}, 0), ({"max_tokens": 2}, 2), ({"logit_bias": {tiny.IM_END: 100}}, 1)]:
+        body = {"prompt": [ids], "echo": True, "logprobs": 1, "logit_bias": LETTERS} | extra
+        scores = json.loads(server.ask("/v1/completions", body)[1])["choices"][0]["logprobs"]
+        assert {len(column) for column in scores.values()} == {150 + generated}
+        assert scores["token_logprobs"][:150] == [None, *[pytest.approx(value, abs=1e-3) for value in expected]]
+    plain = local.generate("one", 3, logit_bias=LETTERS).text
+    for logprobs in (None, 0):
+        body = {"prompt": "one", "echo": True, "max_tokens": 3, "logit_bias": LETTERS, "logprobs": logprobs}
+        assert json.loads(server.ask("/v1/completions", body)[1])["choices"][0]["text"] == f"one{plain}"
+
+
+def test_tokenize_and_detokenize(server, local):
+    def post(path, **body):
+        return json.loads(server.ask(path, body)[1])
+
+    assert post("/tokenize", prompt="hé")["tokens"] == [tiny.BOS, *"hé".encode()]
+    assert post("/tokenize", content="hé")["tokens"] == [*"hé".encode()]
+    assert post("/tokenize", messages=HELLO)["tokens"] == local.tokenizer.encode_chat(HELLO)
+    assert post("/detokenize", tokens=[tiny.BOS, *"hé".encode()]) == {"prompt": "<s>hé", "content": "<s>hé"}
+    assert "999" in post("/detokenize", tokens=[999])["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [
+        ({"model": "gpt-4o-mini", "store": True, "reasoning_effort": "high", "verbosity": "low"}, {}),
+        ({"max_tokens": -1, "stop": list("abcde")}, {"max_tokens": 999, "stop": list("abcde")}),
+        ({"max_tokens": None, "n_predict": 3, "repeat_penalty": 3}, {"max_tokens": 3, "repetition_penalty": 3}),
+        ({"messages": tiny.user("a\ud83d 🙂")}, {"messages": tiny.user("a\ufffd 🙂")}),
+        ({"json_schema": {"const": 7}}, {"response_format": SEVEN}),
+        ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, {"response_format": SEVEN}),
+        ({"response_format": {"type": "json_schema", "json_schema": {"const": 7}}}, {"response_format": SEVEN}),
+        ({"json_schema": {"const": 7, "not": {"const": 8}}}, {"response_format": SEVEN}),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_requests_as_clients_send_them(server, sent, meant):
+    replies = [json.loads(server.ask(CHAT, {"messages": HELLO, "max_tokens": 12} | body)[1]) for body in (sent, meant)]
+    assert replies[0]["choices"] == replies[1]["choices"]
+    assert replies[0]["usage"]["total_tokens"] == replies[1]["usage"]["total_tokens"]
+
+
+def test_a_last_assistant_message_is_continued(chat, local):
+    messages = [*HELLO, {"role": "assistant", "content": "Well, "}]
+    expected = local.generate(HELLO, 8, answer_prefix="Well, ")
+    reply = chat(messages, max_tokens=8)
+    assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (expected.text, 25 + 6)
+    new_turn = chat(messages, max_tokens=8, extra_body={"add_generation_prompt": True})
+    assert new_turn.choices[0].message.content == local.generate(messages, 8).text
 
 
 def test_response_format(server, chat, bundle):
@@ -143,9 +201,7 @@ def test_many_clients_get_what_each_would_alone(chat, local):
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "pirate", "content": "x"}]}, 400, "messages.0.role"),
         ({"messages": tiny.user([{"type": "image_url", "image_url": {"url": "x"}}])}, 400, "must be text"),
-        ({"messages": tiny.user("\ud800")}, 400, "not valid Unicode"),
         ({"messages": tiny.user(""), "stream": True}, 400, "empty"),
-        ({"model": "../other"}, 404, "no model '../other'"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"max_tokens": "5"}, 400, "max_tokens"),
         ({"temperature": float("nan")}, 400, "temperature"),
@@ -158,9 +214,11 @@ def test_many_clients_get_what_each_would_alone(chat, local):
         ({"modalities": ["audio"]}, 400, "cannot honour modalities"),
         ({"response_format": {"type": "json_schema"}}, 400, "json_schema is missing"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, 400, "schema"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "does not support tools"),
+        ({"response_format": {"type": "json_object", "schema": {"not": {}}, "strict": True}}, 400, "not"),
+        ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, 400, "a tool's name"),
+        ({"grammar": 'root ::= "a"'}, 400, "cannot honour grammar"),
         ({"tool_choice": "required"}, 400, "not in tools"),
-        ({"chat_template_kwargs": {"bos_token": "\ud800"}}, 400, "chat_template_kwargs.bos_token"),
+        ({"chat_template_kwargs": {"bos_token": [1]}}, 400, "chat_template_kwargs.bos_token"),
     ],
     ids=lambda value: ascii(value)[:40],
 )
@@ -174,7 +232,8 @@ def test_bad_input_is_a_4xx_in_openais_shape(server, body, status, saying):
 def test_wrong_routes_and_large_bodies(server):
     assert "error" in json.loads(server.ask("/v1/embeddings", {})[1])
     assert server.ask(CHAT)[0] == 405
-    assert server.ask("/v1/completions", {"prompt": "a", "echo": True})[0] == 400
+    assert server.ask("/v1/completions", {"prompt": "a", "suffix": "b"})[0] == 400
+    assert server.ask("/v1/completions", {"prompt": ["a", ""], "stream": True})[0] == 400
     assert server.ask(CHAT, b"", {"content-length": str(1 << 30)})[0] == 413
     assert server.ask(CHAT, iter([b" " * (1 << 20)] * 2 + [b" "]))[0] == 413
 
@@ -188,9 +247,8 @@ def test_other_sites_are_kept_out(server):
 
 def test_key_cors_and_several_models(bundle, make):
     other, site = make(seed=1).bundle, {"origin": "https://site.example"}
-    with serving(
-        bundle, other, "--api-key", "sécret", "--cors", site["origin"], "--allow-host", "box.example"
-    ) as server:
+    flags = ["--api-key", "sécret", "--cors", site["origin"], "--allow-host", "box.example", f"--alias=mini={other}"]
+    with serving(bundle, other, *flags) as server:
         with pytest.raises(openai.AuthenticationError):
             server.client_with("wrong").models.list()
         assert [server.ask(path)[0] for path in ("/metrics", "/health", "/")] == [401, 200, 200]
@@ -200,7 +258,11 @@ def test_key_cors_and_several_models(bundle, make):
         for model in (bundle, other):
             text = server.ask(CHAT, {"model": str(model), "messages": HELLO, "max_tokens": 9}, headers)[1]
             assert json.loads(text)["choices"][0]["message"]["content"] == everlite.load(model).generate(HELLO, 9).text
-        assert server.ask(CHAT, {"messages": HELLO}, headers)[0] == 404
+        assert json.loads(server.ask(CHAT, {"model": "mini", "messages": HELLO}, headers)[1])["model"] == str(other)
+        for name in (None, "gpt-4o-mini", "../other"):
+            assert server.ask(CHAT, {"model": name, "messages": HELLO}, headers)[0] == 404
+        assert server.ask("/v1/models/mini", headers={"x-api-key": "sécret".encode()})[0] == 200
+        refused("serve", bundle, "--alias", "mini=unknown", saying="--alias takes")
         refused("serve", bundle, "--port", server.port, saying="cannot listen")
 
 
@@ -213,6 +275,7 @@ def test_a_full_queue_is_a_429_and_leaving_frees_a_place(bundle):
         assert response.readline() == b": keep-alive\n"
         with pytest.raises(openai.RateLimitError):
             server.client.chat.completions.create(model=str(bundle), messages=HELLO, stream=True)
+        assert server.ask(CHAT, {"messages": HELLO, "n": 3})[0] == 400  # no retry could succeed
         assert server.ask("/health")[0] == 200
         running.close()
         assert any(line.startswith(b"data: {") for line in response)

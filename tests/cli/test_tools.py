@@ -1,16 +1,10 @@
 """Tool calls and reasoning over HTTP. The tiny model is steered with logit_bias."""
 
-import itertools
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from everlite import Tokenizer
-from everlite_cli.server.markup import Markup
-from everlite_cli.server.tools import ToolFormat, tool_format
 from support import tiny
 from support.serving import serving
 
@@ -115,38 +109,17 @@ def test_reasoning_has_its_own_field(ask):
     assert ask(max_tokens=2, logit_bias={tiny.END_THINK: 50}, **thinking).message.content == "</think>"  # the second
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        (TAGGED, ToolFormat("<tool_call>\n", "<tool_call>", "\n", "arguments")),
-        (BARE, ToolFormat("", "", "", "parameters")),
-        (template("<s>[{{ c.function | tojson }}]"), ToolFormat("<s>[", "", "", "arguments")),
-        (template("<function={{ c.function.name }}>"), None),
-        (tiny.TEMPLATE, None),
-    ],
-    ids=["tagged", "bare", "special token and list", "not JSON", "no tools"],
-)
-def test_the_format_is_read_from_the_template(text, expected):
-    assert tool_format(Tokenizer(json.dumps(tiny.tokenizer_json()), text, {}, 264)) == expected
+def test_allowed_tools_narrow_the_choice(ask):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [WEATHER]}}
+    choice = ask(tools=TOOLS, tool_choice=allowed, parallel_tool_calls=False, logit_bias={ord("n"): 30})
+    assert [call.function.name for call in choice.message.tool_calls] == ["weather"]
 
 
-@pytest.mark.parametrize(
-    ("text", "marker", "reasoning", "content", "calling"),
-    [
-        ("<think>\na < b </t\n</think>\n\nSo <b>.", None, "a < b </t", "So <b>.", False),
-        (" <thin air <think>", None, "", " <thin air <think>", False),
-        ("<think>cut short ", "<c>", "cut short ", "", False),
-        ("<think><c></think>One moment.\n<c>{", "<c>", "<c>", "One moment.", True),
-        ("a <c", "<c>", "", "a <c", False),
-        (' { "name": "f"', "", "", "", True),
-        ('{"named": 1} {"name":', "", "", '{"named": 1} {"name":', False),
-    ],
-)
-@given(data=st.data())
-def test_markup_is_the_same_however_the_text_is_cut(text, marker, reasoning, content, calling, data):
-    cuts = sorted({0, len(text), *data.draw(st.lists(st.integers(0, len(text))))})
-    markup, got = Markup(False, marker), {"reasoning_content": "", "content": ""}
-    for start, stop in itertools.pairwise(cuts):
-        for kind, part in () if markup.calling else markup.push(text[start:stop], last=stop == len(text)):
-            got[kind] += part
-    assert (*got.values(), markup.calling) == (reasoning, content, calling)
+def test_a_chat_goes_on_after_a_call_that_the_limit_cut(ask):
+    cut = ask(tools=TOOLS, tool_choice=WEATHER, max_tokens=45)
+    (call,) = cut.message.tool_calls
+    assert (cut.finish_reason, call.function.arguments.endswith("}")) == ("length", False)
+    function = {"name": "weather", "arguments": call.function.arguments}
+    called = {"role": "assistant", "tool_calls": [{"id": call.id, "type": "function", "function": function}]}
+    history = [*tiny.user("hi"), called, {"role": "tool", "tool_call_id": call.id, "content": "Unreadable."}]
+    assert ask(messages=history, tools=TOOLS, tool_choice=WEATHER).finish_reason == "tool_calls"

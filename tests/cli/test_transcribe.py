@@ -10,10 +10,13 @@ from types import SimpleNamespace
 import av
 import numpy as np
 import openai
+import openai.types.realtime
+import pydantic
 import pytest
 import soundfile
 import soxr
 import websockets
+import websockets.sync.client
 
 import everlite
 from everlite_cli import listening, transcripts
@@ -129,12 +132,14 @@ def test_transcriptions(server, ears, talk, bundle):
     assert create(response_format="vtt") == transcripts.subtitles(expected, "vtt")
     verbose = create(response_format="verbose_json", timestamp_granularities=["word"])
     assert [(word.word, word.start) for word in verbose.words] == [(word.text, word.start) for word in expected.words]
+    assert [token for segment in verbose.segments for token in segment.tokens] == expected.tokens
+    assert create(model="whisper-1", prompt="Some names", temperature=0.2).text == expected.text
     *deltas, done = create(stream=True)
     assert "".join(event.delta for event in deltas) == done.text == expected.text
     for options, saying in [
         ({"file": ("a.wav", b"RIFFnothing")}, "is not WAV"),
         ({"language": "xx"}, "it knows"),
-        ({"prompt": "names"}, "cannot honour"),
+        ({"include": ["logprobs"]}, "cannot honour"),
         ({"response_format": "xml"}, "response_format"),
         ({"model": str(bundle)}, "is a text model"),
     ]:
@@ -166,6 +171,39 @@ def test_realtime(server, ears):
             *events, done = early + until(connection, "completed")
             text = "".join(event.delta for event in events if event.type.endswith("delta"))
             assert text == done.transcript == stream.finish().text
+
+
+def test_a_browsers_handshake_and_the_largest_append(server):
+    address = server.url.replace("http", "ws") + "/v1/realtime?intent=transcription"
+    with pytest.raises(websockets.InvalidStatus, match="403"):
+        websockets.sync.client.connect(address, subprotocols=["realtime", "openai-insecure-api-key.wrong"])
+    with websockets.sync.client.connect(address, subprotocols=["openai-insecure-api-key.none", "realtime"]) as socket:
+        assert socket.subprotocol == "realtime"
+        settings = {"turn_detection": None, "transcription": {"model": "gpt-4o-transcribe", "prompt": "Names"}}
+        socket.send(json.dumps({"type": "session.update", "session": {"audio": {"input": settings}}}))
+        audio = base64.b64encode(bytes(15 << 20)).decode()
+        socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
+        socket.send(json.dumps({"type": "input_audio_buffer.commit"}))
+        events = []
+        while not events or not events[-1]["type"].endswith("completed"):
+            events.append(json.loads(socket.recv(60)))
+            assert events[-1]["type"] != "error"
+    assert events[-1]["usage"]["seconds"] == 328
+    for event in events[2:]:
+        pydantic.TypeAdapter(openai.types.realtime.RealtimeServerEvent).validate_python(event)
+
+
+def test_the_socket_answers_pings_while_audio_waits(server):
+    address = server.url.replace("http", "ws") + "/v1/realtime"
+    with websockets.sync.client.connect(address, additional_headers={"x-api-key": "none"}, max_queue=None) as socket:
+        append = json.dumps({"type": "input_audio_buffer.append", "audio": base64.b64encode(bytes(1 << 21)).decode()})
+        for _ in range(40):  # half an hour
+            socket.send(append)
+        socket.send(json.dumps({"type": "input_audio_buffer.clear"}))
+        assert socket.ping().wait(60)
+        with pytest.raises(TimeoutError):  # the pong has overtaken the last event
+            while json.loads(socket.recv(0))["type"] != "input_audio_buffer.cleared":
+                pass
 
 
 def test_the_socket_is_guarded(server):

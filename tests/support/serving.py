@@ -16,12 +16,14 @@ from support.commands import COMMAND
 
 
 class Server:
-    def __init__(self, port):
+    def __init__(self, port, process):
+        self.process = process
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.client = self.client_with("none")
 
-    def client_with(self, key):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=60)
+    def client_with(self, key, strict=True):
+        options = {"max_retries": 0, "timeout": 60, "_strict_response_validation": strict}
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, **options)
 
     def send(self, path, body=None, headers=(), method=None):
         """Returns the open connection."""
@@ -36,7 +38,7 @@ class Server:
 
     def metric(self, name):
         """The sum over its labels."""
-        samples = re.findall(rf"^everlite_{name}{{.*}} (\S+)$", self.ask("/metrics")[1], re.MULTILINE)
+        samples = re.findall(rf"^everlite_{name}(?:{{.*}})? (\S+)$", self.ask("/metrics")[1], re.MULTILINE)
         assert samples, f"there is no metric {name}"
         return sum(map(float, samples))
 
@@ -56,7 +58,7 @@ def serving(*arguments):
             while not (match := re.search(r"127\.0\.0\.1:(\d+)/v1", log.read_text())):
                 assert process.poll() is None, log.read_text()
                 time.sleep(0.02)
-            yield Server(int(match[1]))
+            yield Server(int(match[1]), process)
             process.send_signal(signal.SIGINT)
             process.wait(30)
             assert "Traceback" not in log.read_text(), log.read_text()

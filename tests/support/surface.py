@@ -15,7 +15,7 @@ from absl import flags
 import everlite
 import everlite_export
 from everlite_cli.main import COMMANDS
-from everlite_cli.server import app, bodies
+from everlite_cli.server import app, openai_chat, openai_completions
 from support.paths import FIXTURES
 
 
@@ -122,7 +122,8 @@ def _server():
     for route in app.build({}, 1, "auto", [], [], None).routes:
         for method in sorted(getattr(route, "methods", ["WebSocket"])):
             yield f"{method} {route.path}"
-    for path, body in (("/v1/chat/completions", bodies.ChatBody), ("/v1/completions", bodies.CompletionBody)):
+    bodies = {"/v1/chat/completions": openai_chat.ChatBody, "/v1/completions": openai_completions.CompletionBody}
+    for path, body in bodies.items():
         for field in body.model_fields:
             yield f"POST {path} takes {field}"
 

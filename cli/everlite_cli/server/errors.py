@@ -1,4 +1,4 @@
-"""Failures, in OpenAI's shape."""
+"""Failures, in the shape that a route's clients expect."""
 
 import json
 from typing import Any
@@ -6,6 +6,14 @@ from typing import Any
 from starlette.responses import Response
 
 import everlite
+
+_KINDS = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
+_ANTHROPIC_KINDS = _KINDS | {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "api_error",
+}
 
 
 class ApiError(Exception):
@@ -25,12 +33,23 @@ class ApiError(Exception):
             return error
         return cls(400, str(error))
 
+    @classmethod
+    def unsupported(cls, what: str, param: str | None = None) -> "ApiError":
+        return cls(400, f"this server cannot honour {what}; leave it out", param or what, "unsupported_parameter")
+
     def body(self) -> dict[str, Any]:
-        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, "invalid_request_error")
+        kind = _KINDS.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        response = Response(json.dumps(self.body()), self.status, media_type="application/json")
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, path: str) -> Response:
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
+        response = Response(json.dumps(body), self.status, media_type="application/json")
         if self.status == 429:
             response.headers["retry-after"] = "1"
+        if self.status in (408, 503):
+            response.headers["connection"] = "close"
         return response

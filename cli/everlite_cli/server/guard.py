@@ -11,6 +11,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from everlite_cli.server.errors import ApiError
 
 _OPEN_PATHS = ("/", "/health")
+KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket can send no header but its subprotocols
+
+
+def _keys(headers: Headers) -> list[str]:
+    """Those that a request carries, as OpenAI's clients, Anthropic's, or a browser sends one."""
+    keys = [headers.get("x-api-key", "")]
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        keys.append(key)
+    protocols = [name.strip() for name in ",".join(headers.getlist("sec-websocket-protocol")).split(",")]
+    keys += [name.removeprefix(KEY_PROTOCOL) for name in protocols if name.startswith(KEY_PROTOCOL)][:1]
+    return keys
 
 
 class Guard:
@@ -40,10 +52,9 @@ class Guard:
             return ApiError(403, f"this server does not answer to the name {host!r:.80}; start it with --allow-host")
         if origin and not self._allows(origin, host):
             return ApiError(403, f"pages from {origin!r:.80} may not call this server; start it with --cors")
-        scheme, _, key = headers.get("authorization", "").partition(" ")
         if self._api_key and path not in _OPEN_PATHS:
-            matches = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-            if scheme.lower() != "bearer" or not matches:
+            wanted = self._api_key.encode()
+            if not any(hmac.compare_digest(key.strip().encode("latin-1"), wanted) for key in _keys(headers)):
                 return ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
         return None
 
@@ -54,4 +65,4 @@ class Guard:
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})  # before the handshake, this is a 403
         else:
-            await objection.response()(scope, receive, send)
+            await objection.response(scope["path"])(scope, receive, send)

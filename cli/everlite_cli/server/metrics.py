@@ -1,57 +1,57 @@
-"""Counts for /metrics, in Prometheus's text format."""
+"""Counts for /metrics."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
 import everlite
-from everlite_cli.server.bodies import Json
+from everlite_cli.server.replies import Usage
 
-_METRICS = {
-    "requests_total": "Requests that reached a model, by status; 499 is a client that left.",
-    "request_seconds_total": "Time that those requests took.",
-    "prompt_tokens_total": "Tokens in prompts.",
-    "cached_tokens_total": "Tokens in prompts that were not read again.",
-    "completion_tokens_total": "Tokens written.",
-    "steps_total": "Passes through the weights.",
-    "rows_total": "Tokens carried by those passes.",
-    "requests_running": "Answers being written now.",
-    "requests_waiting": "Answers waiting for a place.",
-    "cache_bytes": "Memory in caches.",
+CONTENT_TYPE = "text/plain; version=0.0.4"
+_REQUEST_COUNTERS = {
+    "request_seconds": "Time that requests took.",
+    "prompt_tokens": "Tokens in prompts.",
+    "cached_tokens": "Tokens in prompts that were not read again.",
+    "completion_tokens": "Tokens written.",
+}
+_MODEL_COUNTERS = {"steps": "Passes through the weights.", "rows": "Tokens carried by those passes."}
+_MODEL_GAUGES = {  # by the field of a status
+    "running": ("requests_running", "Answers being written now."),
+    "waiting": ("requests_waiting", "Answers waiting for a place."),
+    "cache_bytes": ("cache_bytes", "Memory in caches."),
 }
 
 
-def _label(text: str) -> str:
-    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-
-
 class Metrics:
-    def __init__(self) -> None:
-        self._totals: defaultdict[tuple[str, str], float] = defaultdict(float)
-        self._statuses: Counter[tuple[str, int]] = Counter()
+    def __init__(self, models: Collection[str]) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        meaning = "Requests that reached a model, by status; 499 is a client that left."
+        self._requests = Counter("requests", meaning, ["model", "status"], "everlite", registry=self._registry)
+        self._totals = _counters(_REQUEST_COUNTERS, self._registry)
+        for counter in self._totals.values():
+            for model in models:
+                counter.labels(model)
 
-    def record(self, model: str, status: int, seconds: float, usage: Json) -> None:
-        self._statuses[model, status] += 1
-        counts = {"request_seconds": seconds, **usage, **usage["prompt_tokens_details"]}
-        for name in ("request_seconds", "prompt_tokens", "cached_tokens", "completion_tokens"):
-            self._totals[f"{name}_total", model] += counts[name]
+    def record(self, model: str, status: int, seconds: float, usage: Usage) -> None:
+        self._requests.labels(model, status).inc()
+        for counter, amount in zip(self._totals.values(), (seconds, *usage), strict=True):
+            counter.labels(model).inc(amount)
 
-    def text(self, models: Mapping[str, everlite.Status]) -> str:
-        values = self._totals.copy()
-        for model, status in models.items():
-            values["requests_running", model] = status.running
-            values["requests_waiting", model] = status.waiting
-            values["cache_bytes", model] = status.cache_bytes
-            values["steps_total", model] = status.steps
-            values["rows_total", model] = status.rows
-        lines = []
-        for name, meaning in _METRICS.items():
-            kind = "counter" if name.endswith("_total") else "gauge"
-            lines.append(f"# HELP everlite_{name} {meaning}")
-            lines.append(f"# TYPE everlite_{name} {kind}")
-            if name == "requests_total":
-                for (model, code), count in self._statuses.items():
-                    lines.append(f'everlite_{name}{{model="{_label(model)}",status="{code}"}} {count}')
-            else:
-                for model in models:
-                    lines.append(f'everlite_{name}{{model="{_label(model)}"}} {values[name, model]:.15g}')
-        return "\n".join(lines) + "\n"
+    def text(self, statuses: Mapping[str, everlite.Status], stored_bytes: int, held_bytes: int) -> bytes:
+        now = CollectorRegistry()
+        for field, counter in _counters(_MODEL_COUNTERS, now).items():
+            for model, status in statuses.items():
+                counter.labels(model).inc(getattr(status, field))
+        for field, (name, meaning) in _MODEL_GAUGES.items():
+            gauge = Gauge(name, meaning, ["model"], "everlite", registry=now)
+            for model, status in statuses.items():
+                gauge.labels(model).set(getattr(status, field))
+        Gauge("everlite_stored_bytes", "Memory in stored responses.", registry=now).set(stored_bytes)
+        Gauge("everlite_held_bytes", "Memory in answers that are not whole yet.", registry=now).set(held_bytes)
+        return prometheus_client.generate_latest(self._registry) + prometheus_client.generate_latest(now)
+
+
+def _counters(meanings: Mapping[str, str], registry: CollectorRegistry) -> dict[str, Counter]:
+    return {name: Counter(name, text, ["model"], "everlite", registry=registry) for name, text in meanings.items()}

@@ -1,21 +1,26 @@
 """OpenAI's realtime transcription, over a WebSocket."""
 
+import asyncio
 import base64
 import json
 import uuid
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from starlette.concurrency import run_in_threadpool
 from starlette.websockets import WebSocket
 
 import everlite
 from everlite_cli.server.bodies import Json
 from everlite_cli.server.errors import ApiError
+from everlite_cli.server.guard import KEY_PROTOCOL
+from everlite_cli.server.spool import Spool
 from everlite_cli.server.transcriptions import Places, usage
 
-MAX_MESSAGE_BYTES = 4 << 20
+MAX_MESSAGE_BYTES = 21 << 20  # 15 MiB of audio, in base64
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 _SHORTEST_PAUSE = 1.0  # seconds; a pause is a time with no new word, and words come late and in chunks
 
@@ -82,9 +87,8 @@ class Realtime:
         for name in ("format", "transcription"):
             new = _object(given.get(name), name)
             settings[name] = {key: new.get(key, value) for key, value in settings[name].items()}
-        prompt = _object(given.get("transcription"), "transcription").get("prompt")
-        if settings["format"]["type"] != "audio/pcm" or prompt:
-            raise ApiError(400, "this server takes audio/pcm only, and no prompt", code="unsupported_parameter")
+        if settings["format"]["type"] != "audio/pcm":
+            raise ApiError(400, "this server takes audio/pcm only", code="unsupported_parameter")
         if "turn_detection" in given:
             settings["turn_detection"] = _turn_detection(given["turn_detection"])
         self._open(settings)  # refuses an unknown model, language or rate
@@ -105,9 +109,18 @@ class Realtime:
             data = self._odd_byte + base64.b64decode(event["audio"], validate=True)
         except (KeyError, TypeError, ValueError):
             raise ApiError(400, "audio must be 16-bit samples in base64", "audio") from None
+        samples = np.frombuffer(data, "<i2", len(data) // 2)
+        at = 0
+        while at < len(samples) or not at:  # a second at a time, so that a long append has deltas and turns too
+            rate = self._input["format"]["rate"]
+            await self._push(samples[at : at + rate])
+            at += rate
+        self._odd_byte = data[len(data) // 2 * 2 :]
+
+    async def _push(self, samples: NDArray[np.int16]) -> None:
         stream = self._stream or self._open(self._input)
         self._stream = stream
-        text = await run_in_threadpool(stream.push, np.frombuffer(data, "<i2", len(data) // 2))
+        text = await run_in_threadpool(stream.push, samples)
         await self._delta(text, stream.seconds)
         detection = self._input["turn_detection"]
         if detection and self._last_word is not None:
@@ -115,8 +128,7 @@ class Realtime:
             if stream.seconds - self._last_word >= pause:
                 end = round(1000 * (self._before + stream.seconds))
                 await self._send("input_audio_buffer.speech_stopped", item_id=self._item, audio_end_ms=end)
-                await self._commit(event)
-        self._odd_byte = data[len(data) // 2 * 2 :]
+                await self._commit({})
 
     async def _commit(self, _: Json) -> None:
         stream = self._stream
@@ -134,7 +146,7 @@ class Realtime:
         self._clear()
         await self._send("input_audio_buffer.cleared")
 
-    async def _handle(self, text: str | None) -> None:
+    async def _handle(self, text: bytes) -> None:
         handlers: dict[str, Any] = {
             "session.update": self._update,
             "input_audio_buffer.append": self._append,
@@ -144,7 +156,7 @@ class Realtime:
         event: Json = {}
         try:
             try:
-                event = _object(json.loads(text or ""), "an event")
+                event = _object(json.loads(text), "an event")
             except (ValueError, RecursionError):
                 raise ApiError(400, "an event must be JSON text") from None
             kind = str(event.get("type"))
@@ -155,16 +167,34 @@ class Realtime:
             cause = event.get("event_id")
             await self._send("error", error=ApiError.of(error).body()["error"] | {"event_id": cause and str(cause)})
 
+    async def _read(self, spool: Spool) -> None:
+        while (message := await self._socket.receive())["type"] != "websocket.disconnect":
+            await spool.put((message.get("text") or "").encode())
+
+    async def _work(self, spool: Spool) -> None:
+        while True:
+            await self._handle(await spool.get())
+
+    async def _converse(self) -> None:
+        """Until the client leaves."""
+        with closing(Spool()) as spool:
+            tasks = [asyncio.create_task(self._read(spool)), asyncio.create_task(self._work(spool))]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.gather(*done)  # raises what they failed with
+            except OSError as error:
+                raise ApiError(503, f"the audio that waits could not be kept: {error}") from None
+            finally:
+                for task in tasks:
+                    task.cancel()
+
     async def serve(self, places: Places) -> None:
-        await self._socket.accept()
+        offered = [name for name in self._socket.scope["subprotocols"] if not name.startswith(KEY_PROTOCOL)]
+        await self._socket.accept("realtime" if "realtime" in offered else next(iter(offered), None))
         try:
             with places.one():
                 await self._send("session.created", session=self._session())
-                while True:
-                    message = await self._socket.receive()
-                    if message["type"] == "websocket.disconnect":
-                        return
-                    await self._handle(message.get("text"))
+                await self._converse()
         except ApiError as error:
             await self._send("error", **error.body())
             await self._socket.close(1013)

@@ -1,133 +1,130 @@
-"""The JSON of a reply, whole or in chunks, for each of the two endpoints."""
+"""What the replies of every generating route share."""
 
+import abc
 import itertools
-import secrets
-import time
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import msgspec
 
 import everlite
-from everlite_cli.server.bodies import Json, StreamOptions
-from everlite_cli.server.choices import Choice, Event
+from everlite_cli.server.bodies import Json
+from everlite_cli.server.choices import Choice
+from everlite_cli.server.errors import ApiError
+
+PIECE_BYTES = 72  # that Python needs to keep a string in a list, besides its text
 
 
-def merged(events: Sequence[Event]) -> Event:
-    """A choice's events as one."""
-    delta: Json = {}
-    calls: list[Json] = []
-    for key in ("content", "reasoning_content"):
-        text = "".join(event.delta.get(key, "") for event in events)
-        if text:
-            delta[key] = text
-    for part in (part for event in events for part in event.delta.get("tool_calls", [])):
-        if "id" in part:
-            calls.append({"id": part["id"], "type": "function", "function": dict(part["function"])})
-        else:
-            calls[-1]["function"]["arguments"] += part["function"]["arguments"]
-    if calls:
-        delta["tool_calls"] = calls
-    logprobs = [entry for event in events for entry in event.logprobs]
-    return Event(delta, logprobs, events[-1].finish_reason)
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    completion: int
 
 
-class Reply:
-    """For /v1/completions."""
+class Reply(abc.ABC):
+    """Turns the chunks of a request's choices into one API's events, or its whole response."""
 
-    ID = "cmpl"
-    WHOLE = "text_completion"
-    CHUNK = "text_completion"
+    END = b""  # of a stream
 
-    def __init__(self, name: str, choices: Sequence[Choice], logprobs: bool, options: StreamOptions | None) -> None:
+    def __init__(self, name: str, choices: Sequence[Choice], streaming: bool) -> None:
+        self.name = name
         self.choices = choices
-        self._logprobs = logprobs
-        self._options = options or StreamOptions()
-        self._head = {"id": f"{self.ID}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
-        self._model = choices[0].model
-        self._offsets = [0] * len(choices)  # characters that each choice's logprobs have covered
-        self._begun: set[int] = set()  # the choices that have sent a chunk
+        self.streaming = streaming
+        self.held = 0  # bytes that are kept until the end
 
-    def _piece(self, token: int) -> str:
-        return self._model.tokenizer.decode([token], skip_special_tokens=False)
-
-    def _scores(self, index: int, entries: Sequence[everlite.Logprobs]) -> Json:
-        tokens = [self._piece(entry.token) for entry in entries]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(token)
-        # Reversed, so that of tokens which print alike the likeliest stays.
-        top = [{self._piece(t): value for t, value in reversed(entry.top.items())} for entry in entries]
-        return {
-            "tokens": tokens,
-            "token_logprobs": [e.logprob for e in entries],
-            "top_logprobs": top,
-            "text_offset": offsets,
-        }
-
-    def _content(self, index: int, delta: Json, whole: bool) -> Json:
-        return {"text": delta.get("content", "")}
-
-    def _choice(self, index: int, event: Event, whole: bool) -> Json:
-        scores = self._scores(index, event.logprobs) if self._logprobs else None
-        return {
-            "index": index,
-            **self._content(index, event.delta, whole),
-            "logprobs": scores,
-            "finish_reason": event.finish_reason,
-        }
-
-    def usage(self) -> Json:
+    @property
+    def usage(self) -> Usage:
         """Choices that share a prompt count it once."""
         firsts = [next(group) for _, group in itertools.groupby(self.choices, lambda choice: choice.prompt)]
-        prompt = sum(choice.prompt_tokens for choice in firsts)
-        completion = sum(choice.completion_tokens for choice in self.choices)
-        details = {"cached_tokens": sum(choice.cached_tokens for choice in firsts)}
-        totals = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return totals | {"prompt_tokens_details": details}
+        return Usage(
+            sum(choice.prompt_tokens for choice in firsts),
+            sum(choice.cached_tokens for choice in firsts),
+            sum(choice.completion_tokens for choice in self.choices),
+        )
 
-    def whole(self, events: Sequence[Sequence[Event]]) -> Json:
-        choices = [self._choice(index, merged(own), whole=True) for index, own in enumerate(events)]
-        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self.usage()}
+    def opening(self) -> list[Json]:
+        return []
 
-    def chunk(self, index: int, event: Event) -> Json | None:
-        """None if there is nothing to say."""
-        result = self._head | {"object": self.CHUNK}
-        chunk = event.chunk
-        if self._options.include_cache and chunk:
-            result["cache"] = {"held": chunk.held, "context": self._model.context, "evictions": chunk.evictions}
-        elif not (any(event.delta.values()) or event.logprobs or event.finish_reason):
-            return None
-        return result | {"choices": [self._choice(index, event, whole=False)]}
+    @abc.abstractmethod
+    def push(self, index: int, chunk: everlite.Chunk) -> list[Json]:
+        """Keeps what the end will need, and returns a stream's events."""
 
-    def last_chunk(self) -> Json | None:
-        if not self._options.include_usage:
-            return None
-        return self._head | {"object": self.CHUNK, "choices": [], "usage": self.usage()}
+    @abc.abstractmethod
+    def closing(self) -> list[Json]: ...
+
+    @abc.abstractmethod
+    def whole(self) -> Json: ...
+
+    def failure(self, error: ApiError) -> list[Json]:
+        return [error.body()]
+
+    def frame(self, event: Json) -> bytes:
+        """In ASCII, since some clients also break lines at Unicode's separators."""
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return f"{name}data: {json.dumps(event)}\n\n".encode()
+
+    def encoded(self) -> bytes:
+        return msgspec.json.encode(self.whole())
 
 
-class ChatReply(Reply):
-    ID = "chatcmpl"
-    WHOLE = "chat.completion"
-    CHUNK = "chat.completion.chunk"
+Kind = Literal["reasoning", "text", "call"]
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        piece = self._piece(token)
-        entry: Json = {"token": piece, "logprob": logprob, "bytes": list(piece.encode())}
-        if "\ufffd" in piece:  # part of a character has no text of its own, and so its bytes are not known
-            entry["bytes"] = None
-        return entry
 
-    def _scores(self, index: int, entries: Sequence[everlite.Logprobs]) -> Json:
-        content = []
-        for entry in entries:
-            alternatives = [self._entry(token, logprob) for token, logprob in entry.top.items()]
-            content.append(self._entry(entry.token, entry.logprob) | {"top_logprobs": alternatives})
-        return {"content": content}
+@dataclass
+class Block:
+    """A thought, a run of text or a tool call."""
 
-    def _content(self, index: int, delta: Json, whole: bool) -> Json:
-        if whole:
-            no_content = None if "tool_calls" in delta else ""
-            return {"message": {"role": "assistant", "content": no_content, **delta}}
-        if index in self._begun:
-            return {"delta": delta}
-        self._begun.add(index)
-        return {"delta": {"role": "assistant", **delta}}
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class Change(NamedTuple):
+    phase: Literal["start", "delta", "stop"]
+    block: Block
+    piece: str = ""
+
+
+class Blocks:
+    """One answer, in the order in which it was written."""
+
+    def __init__(self) -> None:
+        self.all: list[Block] = []
+        self.last = everlite.Chunk("", [])
+        self.bytes = 0
+
+    def text_of(self, kind: Kind) -> str:
+        return "".join(block.text for block in self.all if block.kind == kind)
+
+    @property
+    def calls(self) -> list[Block]:
+        return [block for block in self.all if block.kind == "call"]
+
+    def push(self, chunk: everlite.Chunk) -> list[Change]:
+        self.last = chunk
+        changes = [*self._add(chunk.reasoning, "reasoning"), *self._add(chunk.text, "text")]
+        for call in chunk.tool_calls:
+            changes += self._add(call.arguments, "call", call.id, call.name)
+        if chunk.finish_reason and self.all:
+            changes.append(Change("stop", self.all[-1]))
+        return changes
+
+    def _add(self, piece: str, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Change]:
+        if not piece:
+            return
+        if not self.all or (self.all[-1].kind, self.all[-1].call_id) != (kind, call_id):
+            if self.all:
+                yield Change("stop", self.all[-1])
+            self.all.append(Block(len(self.all), kind, call_id, name))
+            yield Change("start", self.all[-1])
+        self.all[-1].pieces.append(piece)
+        self.bytes += PIECE_BYTES + len(piece)
+        yield Change("delta", self.all[-1], piece)

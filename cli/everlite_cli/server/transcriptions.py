@@ -1,7 +1,10 @@
 """/v1/audio/transcriptions."""
 
+import asyncio
+import bisect
 import json
 import math
+import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
 
@@ -42,10 +45,29 @@ def usage(transcript: everlite.Transcript) -> Json:
     return {"type": "duration", "seconds": math.ceil(transcript.seconds)}
 
 
+def _segments(transcript: everlite.Transcript) -> Iterator[Json]:
+    """Clients require Whisper's fields. A transducer has no windows and gives no probabilities, so those are zero."""
+    later_starts = [bisect.bisect_left(transcript.times, segment.start) for segment in transcript.segments[1:]]
+    cuts = [0, *later_starts, len(transcript.tokens)]
+    for index, segment in enumerate(transcript.segments):
+        text = segment.text.encode()
+        yield {
+            "id": index,
+            "start": segment.start,
+            "end": segment.end,
+            "text": segment.text,
+            "tokens": transcript.tokens[cuts[index] : cuts[index + 1]],
+            "compression_ratio": len(text) / len(zlib.compress(text)),
+            "seek": 0,
+            "temperature": 0.0,
+            "avg_logprob": 0.0,
+            "no_speech_prob": 0.0,
+        }
+
+
 def _verbose(transcript: everlite.Transcript, words: bool) -> Json:
-    segments = [{"id": i, "start": s.start, "end": s.end, "text": s.text} for i, s in enumerate(transcript.segments)]
     result: Json = {"task": "transcribe", "language": transcript.language or "", "duration": transcript.seconds}
-    result["segments"] = segments
+    result["segments"] = list(_segments(transcript))
     if words:
         result["words"] = [{"word": word.text, "start": word.start, "end": word.end} for word in transcript.words]
     return result
@@ -81,12 +103,9 @@ class Transcribing(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with AsyncExitStack() as stack:
-            try:
-                stack.enter_context(self._places.one())
-                response = await self._respond(Request(scope, _limited(receive)), stack)
-            except everlite.Error as error:
-                raise ApiError.of(error) from None
-            await response(scope, receive, send)
+            stack.enter_context(self._places.one())
+            response = await self._respond(Request(scope, _limited(receive)), stack)
+            await response(scope, asyncio.Future, send)  # it hears nothing: the transcription watches the client
 
     async def _respond(self, request: Request, stack: AsyncExitStack) -> Response:
         try:
@@ -96,10 +115,9 @@ class Transcribing(Response):
         upload = form.get("file")
         if not isinstance(upload, UploadFile):
             raise ApiError(400, "the form must have the audio as its `file`", "file")
-        for name in ("prompt", "include[]", "known_speaker_names[]"):
+        for name in ("include[]", "known_speaker_names[]"):
             if form.get(name):
-                raise ApiError(400, f"this server cannot honour {name}; leave it out", name, "unsupported_parameter")
-        _field(form, "temperature", ("0", "0.0"))
+                raise ApiError.unsupported(name)
         kind = _field(form, "response_format", _FORMATS) or "json"
         stream = self._find(_field(form, "model")).stream(_field(form, "language"), live=False)
         audio = stack.enter_context(await run_in_threadpool(everlite.open_audio, upload.file))
@@ -115,14 +133,15 @@ class Transcribing(Response):
 
         async def texts() -> AsyncIterator[str]:
             while (text := await run_in_threadpool(advance)) is not None:
+                if await request.is_disconnected():
+                    raise ClientDisconnect
                 yield text
             yield await run_in_threadpool(stream.flush)
 
         if (_field(form, "stream") or "").lower() == "true":
             return StreamingResponse(_events(texts(), stream), media_type="text/event-stream")
         async for _ in texts():
-            if await request.is_disconnected():
-                raise ClientDisconnect
+            pass
         transcript = stream.transcript
         if kind in ("text", "srt", "vtt"):
             return PlainTextResponse(transcripts.formatted("", transcript, kind))
@@ -140,6 +159,8 @@ async def _events(texts: AsyncIterator[str], stream: everlite.SpeechStream) -> A
             else:
                 yield ": wait\n\n"
         last = {"type": "transcript.text.done", "text": stream.transcript.text}
-    except everlite.Error as error:
+    except ClientDisconnect:
+        return
+    except (everlite.Error, ApiError) as error:
         last = ApiError.of(error).body()
     yield f"data: {json.dumps(last)}\n\ndata: [DONE]\n\n"

@@ -46,6 +46,7 @@ def continued(
 
 def system_length(tokenizer: Tokenizer, turns: Turns, messages: Sequence[Message], variables: Mapping[str, Any]) -> int:
     """Tokens before the user's first turn. They include a system prompt that the template supplies itself."""
+    variables = {name: value for name, value in variables.items() if name != "continue_final_message"}
     count = next((i for i, message in enumerate(messages) if message["role"] not in _SYSTEM_ROLES), len(messages))
     with suppress(Error):
         one = tokenizer.encode_chat([*messages[:count], {"role": "user", "content": "a"}], variables)

@@ -5,6 +5,8 @@ import weakref
 from dataclasses import dataclass
 
 from everlite._backends.backend import Backend
+from everlite._chat.dialect import Dialect
+from everlite._chat.encoder import ChatEncoder
 from everlite._engine.scheduler import Scheduler
 from everlite._speculative.dflash import DFlash
 from everlite._speculative.ngram import Lookup
@@ -50,6 +52,8 @@ class Engine:
         is_blank = functools.cache(lambda token: tokenizer.decode([token], skip_special_tokens=False).isspace())
         self.turns = Turns(frozenset(manifest.stop_tokens), is_blank)
         self.schemas = Schemas(lambda: tokenizer.source, manifest.vocabulary, manifest.stop_tokens)
+        self.dialect = Dialect(tokenizer, manifest.stop_tokens)
+        self.encoder = ChatEncoder(tokenizer, self.dialect)
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._drafts = {"auto": Choice([]), "off": Choice([])}
         if backend.capabilities.tree_masks:
@@ -63,8 +67,12 @@ class Engine:
     def new_sequence(self) -> Sequence:
         return Sequence(self.backend.new_state, self.rule)
 
-    def detokenizer(self, continues: bool) -> Detokenizer:
-        return Detokenizer(self.tokenizer.decode_ids, self._anchor, continues)
+    def detokenizer(self, continues: bool, hidden: frozenset[int] | None = None) -> Detokenizer:
+        """It leaves out the `hidden` tokens: by default, all that are special."""
+        decode = self.tokenizer.decode_ids
+        if hidden is None:
+            return Detokenizer(decode, self._anchor, continues)
+        return Detokenizer(lambda ids: decode([i for i in ids if i not in hidden], False), self._anchor, continues)
 
     def draft_choice(self, draft: object) -> Choice:
         """`draft` is a name, another model's engine, or a choice that is made already."""

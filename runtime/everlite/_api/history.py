@@ -29,7 +29,7 @@ class History:
         if not self.answer:
             return replace(self, length=length, task=None)
         *earlier, last = self.messages
-        messages = [*earlier, {**last, "content": last["content"] + self.answer.text}]
+        messages = [*earlier, self.answer.added_to(last)]
         return History(self.tokens, length, self.rule, messages, chat_length=length)
 
     @property

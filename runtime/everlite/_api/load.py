@@ -20,7 +20,6 @@ from everlite.format.manifest import Manifest, SpeechManifest
 
 _MAX_THREADS = 256
 _MAX_SESSIONS = 256
-_ASSUMED_MEMORY = 8 << 30  # bytes, where the machine does not say
 
 
 @overload
@@ -97,7 +96,7 @@ def load(
         if drop is None and not manifest.static.rotary:
             rule = dataclasses.replace(rule, drop=max(1, (rule.context - rule.keep) // 2))
     if memory is None:
-        memory = (machine.total_memory() or _ASSUMED_MEMORY) // 8
+        memory = machine.default_budget()
     limits = Limits(
         threads=threads,
         memory=checks.integer("memory", memory, 1),

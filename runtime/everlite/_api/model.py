@@ -39,6 +39,7 @@ class Model(HasEngine):
         self.adapter = engine.backend.adapter
         self.device = "gpu" if self.adapter else "cpu"
         self.max_sessions = engine.limits.max_sessions
+        self.queue = engine.limits.queue
         self.context = engine.rule.context
         self.keep = engine.rule.keep
         self.drop = engine.rule.drop
@@ -82,6 +83,10 @@ class Model(HasEngine):
         """`generate` for asyncio, for one prompt. Those that are awaited together share their steps."""
         return results.join([chunk async for chunk in self.astream(prompt, max_tokens, **choices)])
 
+    def encode_prompt(self, prompt: Prompt, **choices: Unpack[Options]) -> list[int]:
+        """The tokens that `stream` would read: with the chat template applied, and any tools shown."""
+        return Request.of(self._engine, prompt, options.checked(self._engine, None, choices)).ids.tolist()
+
     def transcribe(self, *_: object, **__: object) -> NoReturn:
         raise Error(f"{self._engine.manifest.source} is a text model, so it cannot transcribe")
 
@@ -115,8 +120,8 @@ class Model(HasEngine):
         self, handle: Handle, prompts: Sequence[Any], max_tokens: int | None, choices: Options, runs_ahead: bool = False
     ) -> None:
         engine = self._engine
-        settings = options.settings(engine, max_tokens, choices)
-        requests = [Request.of(engine, prompt, settings) for prompt in prompts]
+        checked = options.checked(engine, max_tokens, choices)
+        requests = [Request.of(engine, prompt, checked) for prompt in prompts]
 
         def submit() -> None:
             self._scheduler.require_room()

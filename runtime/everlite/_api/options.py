@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
 
 import everlite
 from everlite._api.engine import Engine, HasEngine
+from everlite._chat.forms import relaxed_schema
+from everlite._chat.tools import Offer, checked_offer
 from everlite._tasks.generate import Settings
 from everlite.common import checks
 from everlite.common.errors import Error
 from everlite.format.manifest import Manifest
-from everlite.text.constraint import Constraint
 from everlite.text.sampling import RANGES, Sampling
 
 MAX_STOP_STRINGS = 64
@@ -41,9 +43,31 @@ class Options(TypedDict, total=False):
     answer_prefix: str | None
     draft: "str | everlite.Model | None"
     priority: int
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    allowed_tools: Sequence[str] | None
+    parallel_tool_calls: bool | None
+    separate_reasoning: bool | None
+    strict_schema: bool | None
 
 
-def settings(engine: Engine, max_tokens: int | None, options: Options) -> Settings:
+@dataclass(frozen=True)
+class Choices:
+    """The options, checked."""
+
+    settings: Settings  # with no constraint and no reader, which depend on the prompt
+    schema: Mapping[str, Any] | None
+    offer: Offer | None  # if reasoning and calls are to be told from the text
+
+    @property
+    def banned(self) -> list[int]:
+        """The tokens that the sampler may refuse."""
+        sampling = self.settings.sampling
+        biased = [token for token, bias in sampling.logit_bias.items() if bias == -math.inf]
+        return [*biased, *sampling.suppress_tokens, *sampling.begin_suppress_tokens]
+
+
+def checked(engine: Engine, max_tokens: int | None, options: Options) -> Choices:
     manifest = engine.manifest
     unknown = sorted(options.keys() - Options.__annotations__.keys())
     if unknown:
@@ -63,19 +87,29 @@ def settings(engine: Engine, max_tokens: int | None, options: Options) -> Settin
         stop_tokens = manifest.stop_tokens
         if manifest.static:
             stop_strings += manifest.static.stop_strings or []
-    sampling = _sampling(manifest, given)
-    return Settings(
+    settings = Settings(
         max_tokens=max_tokens,
-        sampling=sampling,
+        sampling=_sampling(manifest, given),
         stop_strings=stop_strings,
         stop_tokens=frozenset(stop_tokens),
         logprobs=logprobs,
         template_variables=variables,
-        constraint=_constraint(engine, given.get("json_schema"), sampling),
+        constraint=None,
         answer_prefix=given.get("answer_prefix", ""),
         draft=engine.draft_choice(HasEngine.unwrapped(given.get("draft", "auto"))),
         priority=checks.integer("priority", given.get("priority", 0), -MAX_PRIORITY, MAX_PRIORITY),
     )
+    schema = given.get("json_schema")
+    if schema is not None and not given.get("strict_schema", True):
+        schema = relaxed_schema(schema)
+    return Choices(settings, schema, _offer(given))
+
+
+def _offer(given: Mapping[str, Any]) -> Offer | None:
+    if "tools" not in given and "tool_choice" not in given and not given.get("separate_reasoning"):
+        return None
+    parallel = bool(given.get("parallel_tool_calls", True))
+    return checked_offer(given.get("tools", []), given.get("tool_choice", "auto"), given.get("allowed_tools"), parallel)
 
 
 def _sampling(manifest: Manifest, given: Mapping[str, Any]) -> Sampling:
@@ -94,13 +128,6 @@ def _sampling(manifest: Manifest, given: Mapping[str, Any]) -> Sampling:
         begin_suppress_tokens=begin_suppress_tokens,
         **numbers,
     )
-
-
-def _constraint(engine: Engine, schema: object, sampling: Sampling) -> Constraint | None:
-    if schema is None:
-        return None
-    banned = [token for token, bias in sampling.logit_bias.items() if bias == -math.inf]
-    return engine.schemas.compile(schema, [*banned, *sampling.suppress_tokens, *sampling.begin_suppress_tokens])
 
 
 def _logit_bias(bias: object, vocabulary: int) -> dict[int, float]:

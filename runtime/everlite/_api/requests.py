@@ -2,11 +2,15 @@
 
 from array import array
 from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from everlite._api import chat
 from everlite._api.engine import Engine
 from everlite._api.history import History
+from everlite._api.options import Choices
+from everlite._chat.forms import form_of, hidden_tokens
+from everlite._chat.grammar import grammar
+from everlite._chat.reader import Reader
 from everlite._state.eviction import Rule
 from everlite._state.sequence import Sequence
 from everlite._tasks.generate import Generation, Settings
@@ -30,23 +34,54 @@ class Request:
     settings: Settings
     messages: list[Message] | None = None
     rule: Rule | None = None  # a chat's
+    hidden: frozenset[int] | None = None  # the tokens that its text leaves out, if not all the special ones
 
     @classmethod
-    def of(cls, engine: Engine, prompt: object, settings: Settings, history: History | None = None) -> "Request":
+    def of(cls, engine: Engine, prompt: object, choices: Choices, history: History | None = None) -> "Request":
         tokenizer = engine.tokenizer
-        prefix = tokenizer.require_in_model(tokenizer.encode(settings.answer_prefix, add_special_tokens=False))
+        settings = choices.settings
+        prefix = array("i", tokenizer.require_in_model(tokenizer.encode(settings.answer_prefix, False)))
+        offer = choices.offer
         if not is_chat(prompt):
+            if offer and offer.shown:
+                raise Error("tools need a chat; give the prompt as a list of messages")
             first = not history or not history.length
-            return cls(array("i", _plain_ids(engine, prompt, first) + prefix), settings)
+            return cls(array("i", _plain_ids(engine, prompt, first)) + prefix, settings)._guided(engine, choices)
         variables = settings.template_variables
         messages = checked_messages(prompt)
         if history:
             messages = chat.continued(tokenizer, history, messages, variables)
-        ids = tokenizer.require_in_model(tokenizer.encode_chat(messages, variables)) + prefix
+        shown = messages
+        if offer:
+            shown, variables = engine.dialect.prepared(messages, offer.shown, variables)
+        ids = engine.encoder.encode(shown, variables) + prefix
         if not ids or not any(message["content"] for message in messages):
             raise Error("the prompt is empty; give at least one message some content")
-        system = chat.system_length(tokenizer, engine.turns, messages, variables)
-        return cls(array("i", ids), settings, messages, chat.chat_rule(engine.rule, engine.turns, system))
+        rule = chat.chat_rule(engine.rule, engine.turns, chat.system_length(tokenizer, engine.turns, shown, variables))
+        return cls(ids, settings, messages, rule)._guided(engine, choices)
+
+    @property
+    def continues(self) -> bool:
+        """Whether the answer has begun in the prompt."""
+        return bool(self.settings.answer_prefix) or self.continues_message
+
+    @property
+    def continues_message(self) -> bool:
+        return bool(self.messages and self.settings.template_variables.get("continue_final_message"))
+
+    def _guided(self, engine: Engine, choices: Choices) -> "Request":
+        """With the constraint and the reader that the choices ask for."""
+        settings = self.settings
+        form = None
+        if choices.offer:
+            variables = settings.template_variables
+            form = form_of(engine.dialect, engine.tokenizer, self.ids, choices.offer, choices.schema, variables)
+            settings = replace(settings, reader=Reader(form, self.continues))
+        if form and (form.syntax or (form.schema and form.thinking != "none")):
+            settings = replace(settings, constraint=engine.schemas.compile_grammar(grammar(form), choices.banned))
+        elif choices.schema is not None:
+            settings = replace(settings, constraint=engine.schemas.compile(choices.schema, choices.banned))
+        return replace(self, settings=settings, hidden=hidden_tokens(engine.tokenizer, form) if form else None)
 
     def replace_tokens(self, engine: Engine, sequence: Sequence) -> Generation:
         """Call it between steps. The ids replace the sequence's tokens, of which a shared prefix stays read."""
@@ -76,7 +111,7 @@ class Request:
         self, engine: Engine, sequence: Sequence, prompt_at: int, old_length: int, keeps_text: bool
     ) -> Generation:
         sequence.unread_from(len(sequence.tokens) - 1)  # the first token is chosen from the last one's logits
-        detokenizer = engine.detokenizer(continues=not self.messages or bool(self.settings.answer_prefix))
+        detokenizer = engine.detokenizer(not self.messages or self.continues, self.hidden)
         return Generation(
             engine.backend,
             sequence,

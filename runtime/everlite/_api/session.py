@@ -185,8 +185,8 @@ class Session:
     def _start(
         self, handle: Handle, prompt: Prompt, max_tokens: int | None, choices: Options, runs_ahead: bool = False
     ) -> None:
-        settings = options.settings(self._engine, max_tokens, choices)
-        request = Request.of(self._engine, prompt, settings, self._history.settled())
+        checked = options.checked(self._engine, max_tokens, choices)
+        request = Request.of(self._engine, prompt, checked, self._history.settled())
 
         def submit() -> None:
             if handle.cancelled:  # it must not stop the answer that has taken its place
@@ -207,7 +207,9 @@ class Session:
         sequence = self._sequence
         if request.messages:
             task = request.replace_tokens(self._engine, sequence)
-            messages = [*request.messages, {"role": "assistant", "content": request.settings.answer_prefix}]
+            messages = list(request.messages)
+            begun = messages.pop() if request.continues_message else {"role": "assistant", "content": ""}
+            messages.append({**begun, "content": begun["content"] + request.settings.answer_prefix})
             return task, History(sequence.tokens, task.length, sequence.rule, messages, task.length, task, task.answer)
         # With nothing in between, an empty prompt goes on with a chat's last answer.
         resumes = bool(history.messages) and not request.ids and history.chat_length == history.length

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from everlite._backends.backend import Backend, Outcome, Step
+from everlite._chat.reader import Reader, Sorted
 from everlite._speculative.planner import Choice, Drafting
 from everlite._state.sequence import Sequence
 from everlite._tasks.answer import Answer, Link
@@ -29,6 +30,7 @@ class Settings:
     constraint: Constraint | None  # at its start; each answer takes a copy
     answer_prefix: str
     draft: Choice
+    reader: Reader | None = None  # at its start, if reasoning and calls are to be told from the text
 
 
 class Generation(TextTask):
@@ -51,7 +53,7 @@ class Generation(TextTask):
         if settings.max_tokens is not None:
             final_length = answer_at + settings.max_tokens
         super().__init__(backend, sequence, answer_at - 1, final_length, settings.priority)
-        self.answer = Answer(detokenizer, StopStrings(settings.stop_strings), keeps_text)
+        self.answer = Answer(detokenizer, StopStrings(settings.stop_strings), settings.reader, keeps_text)
         self.runs_ahead = False  # whether it goes on however little its owner has taken
         self.prompt_tokens = answer_at - prompt_at
         self.cached_tokens = max(0, sequence.progress.length - prompt_at)
@@ -124,21 +126,28 @@ class Generation(TextTask):
             row = children[row, token]
             self._drafting.accepted += 1
 
+    def _pick(self, logits: Array, generated: int) -> int:
+        tokens = self.sequence.tokens
+        recent = tokens[-self.sequence.rule.context :]
+        constraint = self._constraint
+        if not constraint:
+            return self._sampler.pick(logits, recent, generated)
+        constraint.follow(tokens, self._answer_at)
+        if constraint.is_loose:
+            token = self._sampler.pick(logits, recent, generated)
+            if constraint.allows(token):
+                return token
+        return self._sampler.pick(constraint.masked(logits), recent, generated, again=constraint.is_loose)
+
     def _choose(self, logits: Array) -> int:
         settings = self._settings
         constraint = self._constraint
         tokens = self.sequence.tokens
         generated = len(tokens) - self._answer_at
-        scores = logits
-        stop_tokens = settings.stop_tokens
-        if constraint:
-            constraint.follow(tokens, self._answer_at)
-            scores = constraint.masked(logits)
-            stop_tokens = constraint.stop_tokens
-        token = self._sampler.pick(scores, tokens[-self.sequence.rule.context :], generated)
+        token = self._pick(logits, generated)
         self._first_at = self._first_at or time.perf_counter()
-        if token in stop_tokens:
-            self._publish([], [], "stop")
+        if token in (constraint or settings).stop_tokens:
+            self._publish([], [], "stop", token)
             return token
         tokens.append(token)
         reason: FinishReason | None = None
@@ -152,7 +161,9 @@ class Generation(TextTask):
         self._publish([token], reported, reason)
         return token
 
-    def _publish(self, tokens: list[int], reported: list[Logprobs], reason: FinishReason | None) -> None:
+    def _publish(
+        self, tokens: list[int], reported: list[Logprobs], reason: FinishReason | None, stop_token: int | None = None
+    ) -> None:
         newest = self.answer.newest
         generated = newest.generated + len(tokens)
         detokenizer = newest.detokenizer.copy()
@@ -160,9 +171,14 @@ class Generation(TextTask):
         text = "".join(map(detokenizer.push, tokens))
         if reason:
             text += detokenizer.flush()
-        text = stops.push(text, last=bool(reason))
+        reader = newest.reader and newest.reader.copy()
+        parts = reader.push(text, last=bool(reason)) if reader else Sorted(content=text)
+        is_calling = bool(reader and reader.has_called)
+        text = stops.push(parts.content, last=bool(reason) or is_calling)
         if stops.found:
             reason = "stop"
+        elif reason == "stop" and is_calling:
+            reason = "tool_calls"
         progress = self.sequence.progress
         chunk = Chunk(
             text=text,
@@ -172,8 +188,11 @@ class Generation(TextTask):
             stats=self._stats(generated, picks=newest.index + 1) if reason else None,
             held=progress.held,
             evictions=progress.evictions,
+            reasoning=parts.reasoning,
+            tool_calls=parts.calls,
+            stopped_by=stops.match or stop_token,
         )
-        self.answer.publish(Link(newest.index + 1, generated, chunk, detokenizer, stops))
+        self.answer.publish(Link(newest.index + 1, generated, chunk, detokenizer, stops, reader))
 
     def _stats(self, generated: int, picks: int) -> Stats:
         now = time.perf_counter()

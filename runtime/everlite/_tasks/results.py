@@ -1,13 +1,14 @@
 """What a model gives back."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from everlite._chat.reader import ToolCall
 from everlite.common.errors import Error
 from everlite.text.sampling import Logprobs
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Chunk:
     stats: Stats | None = None
     held: int = 0  # tokens in the cache; it falls at an eviction
     evictions: int = 0  # in the whole conversation
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # pieces of them
+    stopped_by: int | str | None = None  # on the last chunk: the stop token or the stop string, if one ended it
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,38 @@ class Result:
     finish_reason: FinishReason
     stats: Stats
     logprobs: list[Logprobs] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+def whole_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
+    by_index: dict[int, list[ToolCall]] = {}
+    for piece in pieces:
+        by_index.setdefault(piece.index, []).append(piece)
+    return [replace(own[0], arguments="".join(piece.arguments for piece in own)) for own in by_index.values()]
 
 
 def join(stream: Iterable[Chunk]) -> Result:
     texts: list[str] = []
     tokens: list[int] = []
     logprobs: list[Logprobs] = []
+    thoughts: list[str] = []
+    calls: list[ToolCall] = []
     for chunk in stream:
+        thoughts.append(chunk.reasoning)
+        calls += chunk.tool_calls
         texts.append(chunk.text)
         tokens += chunk.tokens
         logprobs += chunk.logprobs or []
         if chunk.finish_reason and chunk.stats:
             asked = chunk.logprobs is not None
-            return Result("".join(texts), tokens, chunk.finish_reason, chunk.stats, logprobs if asked else None)
+            return Result(
+                text="".join(texts),
+                tokens=tokens,
+                finish_reason=chunk.finish_reason,
+                stats=chunk.stats,
+                logprobs=logprobs if asked else None,
+                reasoning="".join(thoughts),
+                tool_calls=whole_calls(calls),
+            )
     raise Error("the answer was cancelled, because its session was used for something else")

@@ -93,6 +93,11 @@ def total_memory() -> int | None:
     return min(limits, default=None)
 
 
+def default_budget() -> int:
+    """Bytes for one model's caches: an eighth of the memory, taken as 8 GB where the machine does not say."""
+    return (total_memory() or 8 << 30) // 8
+
+
 def _processor_facts() -> list[str]:
     if platform.system() == "Darwin":  # a system update can reveal more of a chip's features
         return [_sysctl(name).hex() for name in _MAC_FIELDS]

@@ -12,6 +12,7 @@ import jinja2
 SECONDS = 3
 _CHARACTERS = 4 << 20
 _TIMES_INPUT = 32
+_COPIES_IN_A_CHARGE = 16
 _MOST_PAIRS = 10**9  # of characters that one search may compare
 _LARGEST_NUMBER = 1 << 64
 _ITEM_WEIGHT = 8  # of a number, and of a container's own hold on anything
@@ -64,6 +65,12 @@ class Budget:
         else:
             self.spend(0)
         return value
+
+    def joined(self, size: int) -> None:
+        """Charges for a string that is made of others. A template that adds to one string frees its old copies."""
+        if size > self.left:
+            raise OverflowError("it builds too much text")
+        self.spend(size // _COPIES_IN_A_CHARGE)
 
     def foresee(self, name: str, subject: Any, others: list[Any]) -> None:
         """Charges for what an operation may add to its operands."""

@@ -19,6 +19,7 @@ RANGES = {
     "frequency_penalty": (-1000, 1000),
 }
 _BLOCK = 256
+_SECOND_PICKS = 1 << 62  # where their random numbers start
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Logprobs:
     token: int
     logprob: float
     top: dict[int, float]  # the likeliest tokens, best first
+
+    @classmethod
+    def of(cls, logits: Array, token: int, count: int) -> "Logprobs":
+        """From one row of `Session.logits`, with `count` alternatives."""
+        return logprobs(logits, token, count)
 
 
 def logprobs(logits: Array, token: int, count: int) -> Logprobs:
@@ -67,8 +73,11 @@ class Sampler:
         self._suppressed = np.array(settings.suppress_tokens, np.intp)
         self._suppressed_first = np.array([*settings.suppress_tokens, *settings.begin_suppress_tokens], np.intp)
 
-    def pick(self, logits: Array, recent: Sequence[int], generated: int) -> int:
-        """`recent` are the tokens that penalties look at; the last `generated` of them are this answer's."""
+    def pick(self, logits: Array, recent: Sequence[int], generated: int, again: bool = False) -> int:
+        """`recent` are the tokens that penalties look at; the last `generated` of them are this answer's.
+
+        A token that is picked `again`, after its first pick was refused, gets other random numbers.
+        """
         settings = self._settings
         scores = self._adjusted(logits, recent, generated) if self._adjusts else logits
         suppressed = self._suppressed if generated else self._suppressed_first
@@ -80,7 +89,7 @@ class Sampler:
             raise Error("no token has a finite score; check logit_bias and suppress_tokens, or export the model again")
         if not settings.temperature:
             return best
-        first, second = self._draws(generated)
+        first, second = self._draws(generated + again * _SECOND_PICKS)
         if not settings.top_k:  # a draw from all tokens that passes the filters is a fair one, and spares the sort
             weights = self._unfiltered(scores, best)
             token = _crossing(weights, first, "right")

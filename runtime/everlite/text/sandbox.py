@@ -33,6 +33,13 @@ def _copied(value: Any) -> Any:
     return value
 
 
+def _joined(value: Any) -> Any:
+    if not isinstance(value, str):
+        return _copied(value)
+    current_budget.get().joined(len(value))
+    return value
+
+
 def _timed(value: Any) -> Any:
     current_budget.get().spend(0)
     return value
@@ -78,8 +85,10 @@ class _Metering(jinja2.visitor.NodeTransformer):
 
         node = super().generic_visit(node)
         match node:
-            case nodes.Output() | nodes.Concat():
+            case nodes.Output():
                 node.nodes = [through("_copied", part) for part in node.nodes]
+            case nodes.Concat():
+                node.nodes = [through("_joined", part) for part in node.nodes]
             case nodes.For():
                 node.test = through("_timed", node.test or nodes.Const(True))  # type: ignore[arg-type]
                 node.body.insert(0, nodes.ExprStmt(through("_timed", nodes.Name("_", "load"))))
@@ -96,7 +105,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def __init__(self, **settings: Any) -> None:
         super().__init__(optimized=False, **settings)
         self.filters = {name: _filter(name, self.filters[name]) for name in _FILTERS.split()}
-        self.filters |= {"tojson": _to_json, "_copied": _copied, "_timed": _timed}
+        self.filters |= {"tojson": _to_json, "_copied": _copied, "_joined": _joined, "_timed": _timed}
         self.filters["_made"] = lambda value: current_budget.get().made(value)
         self.globals["namespace"] = _Namespace
         del self.globals["lipsum"]
@@ -126,6 +135,9 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         budget = current_budget.get()
+        if operator == "+" and isinstance(left, str) and isinstance(right, str):
+            budget.joined(len(left) + len(right))
+            return left + right
         if operator == "%" and isinstance(left, str):
             budget.foresee("format", left, [right])
         if operator == "*":

@@ -69,6 +69,7 @@ class StopStrings:
         self._stops = stops
         self._held = ""
         self.found = False
+        self.match: str | None = None
 
     def copy(self) -> "StopStrings":
         return _shallow_copy(self)
@@ -80,7 +81,9 @@ class StopStrings:
         if matches:
             self.found = True
             self._held = ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.match = text[start:end]
+            return text[:start]
         cut = len(text)
         if not last:
             cut = min((_earliest_start(text, stop) for stop in self._stops), default=cut)

@@ -36,18 +36,18 @@ def _today(form: str) -> str:
 
 class ChatTemplate:
     def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
-        self._special_tokens = special_tokens
+        self.source = source
+        self.special_tokens = special_tokens
 
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:
-        if self._source is None:
+        if self.source is None:
             raise Error("this model has no chat template; give it plain text (--raw)")
         environment = sandbox.Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
         )
         environment.globals.update(raise_exception=_refuse, strftime_now=_today)
-        return environment.metered(self._source)
+        return environment.metered(self.source)
 
     def compiles(self) -> bool:
         try:
@@ -57,7 +57,7 @@ class ChatTemplate:
             return False
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special_tokens}
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **self.special_tokens}
         try:
             with budget.limited([messages, variables]):
                 return self._compiled.render({**defaults, **variables, "messages": messages})

@@ -16,6 +16,7 @@ from everlite.text.template import ChatTemplate, Message, checked_messages
 
 # Unicode sets this character aside for a program's own use. It marks where a message quoted a special token.
 _QUOTE = "\ufdd0"
+_END = _QUOTE + "2"  # of a message that is to be continued
 _MAX_DEPTH = 64
 # Before 1.0 the library takes this much memory for each character, and ends the process if it cannot have it.
 _BYTES_A_CHARACTER = 160 if tokenizers.__version__.startswith("0.") else 0
@@ -29,14 +30,24 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({alternatives})")
 
 
+class Markup(str):
+    """A message's text in which special tokens count as such. Whatever came from a user is quoted already."""
+
+
 def _map_text(value: Any, change: Any) -> Any:
     if isinstance(value, Mapping):
         return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_map_text(item, change) for item in value]
-    if isinstance(value, str):
+    if isinstance(value, str) and not isinstance(value, Markup):
         return change(value)
     return value
+
+
+def copied(value: Any) -> Any:
+    """Of messages or variables, so that it shares no container with them."""
+    checks.nesting("the chat", value, _MAX_DEPTH)
+    return _map_text(value, lambda text: text)
 
 
 class Tokenizer:
@@ -151,13 +162,12 @@ class Tokenizer:
     def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
         """The prompt for the assistant's next turn. `variables`, such as `tools`, go to the template.
 
-        A special token that is spelled out inside a message stays text, so no message can forge a turn.
+        A special token that is spelled out inside a message stays text, so no message can forge a turn. With the
+        variable `continue_final_message`, the prompt ends where the last message's content does.
         """
         if variables is not None and not isinstance(variables, Mapping):
             raise Error(f"variables must map names to values, not {variables!r:.40}")
-        inputs = [checked_messages(messages), variables or {}]
-        checks.nesting("the chat", inputs, _MAX_DEPTH)
-        text = self.template.render(*_map_text(inputs, self._quote))
+        text = self._render(*self.quoted([checked_messages(messages), variables or {}]))
         if _QUOTE not in text:
             return self._started(self.encode(text, add_special_tokens=False))
         ids: list[int] = []
@@ -171,6 +181,23 @@ class Tokenizer:
             if after:
                 ids.append(self._specials[after][0])
         return self._started(ids)
+
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        if not variables.get("continue_final_message"):
+            return self.template.render(messages, variables)
+        *earlier, last = messages
+        marked = {**last, "content": last["content"] + _END}
+        text, found, _ = self.template.render(
+            [*earlier, marked], variables | {"add_generation_prompt": False}
+        ).rpartition(_END)
+        if not found:
+            raise Error("the model's chat template leaves the last message out, so it cannot be continued")
+        return text
+
+    def quoted(self, value: Any) -> Any:
+        """A copy, in whose strings no special token is left whole."""
+        checks.nesting("the chat", value, _MAX_DEPTH)
+        return _map_text(value, self._quote)
 
     def _quote(self, text: str) -> str:
         text = text.replace(_QUOTE, _QUOTE + "1")
