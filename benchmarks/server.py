@@ -1,4 +1,4 @@
-"""The real server on loopback, with the `openai` client: its overhead, its worst gap, and a soak. Linux only."""
+"""The real server on loopback, with the `openai` client: its overhead and its worst gap."""
 
 import itertools
 import re
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-from absl import app, flags
+from absl import app
 
 import everlite
 from common import (
@@ -24,13 +24,7 @@ from common import (
     print_machine,
     print_table,
     prompt,
-    resident_megabytes,
 )
-
-REQUESTS = flags.DEFINE_integer("requests", 2000, "Requests in the soak; 0 skips it.")
-TIMING = flags.DEFINE_bool("timing", True, "Measure the overhead and the gap.")
-
-CLIENTS = 16
 
 
 class Server:
@@ -40,7 +34,6 @@ class Server:
         assert match, "the server did not start"
         self.url = match[1]
         self.model = model
-        self.pid = process.pid
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.seeds = itertools.count()  # no two prompts share a prefix
 
@@ -58,9 +51,6 @@ class Server:
     def rate(self) -> float:
         first, *_, last = self.arrivals(64, DECODED + 1)
         return DECODED / (last - first)
-
-    def megabytes(self) -> float:
-        return resident_megabytes(self.pid)
 
 
 def overhead(server: Server, model: everlite.Model) -> str:
@@ -87,25 +77,6 @@ def during_a_long_prompt(server: Server) -> list[list[str]]:
     ]
 
 
-def soak(server: Server) -> list[str]:
-    """Any error ends the benchmark."""
-    sizes = []
-
-    def ask(index: int) -> None:
-        length = 8 + index % 9
-        if index % 5 == 0:  # cancelled after two tokens
-            assert len(list(itertools.islice(server.arrivals(length, 200), 2))) == 2
-        else:
-            assert len(list(server.arrivals(length, 8))) == 8
-        sizes.append(server.megabytes())
-
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        list(pool.map(ask, range(REQUESTS.value)))
-    quarters = [sizes[len(sizes) * n // 4 : len(sizes) * (n + 1) // 4] for n in range(4)]
-    label = f"{REQUESTS.value:,} requests from {CLIENTS} clients, a fifth cancelled: median MB in each quarter"
-    return [label, f"{', '.join(f'{statistics.median(quarter):.0f}' for quarter in quarters)}; no error"]
-
-
 def main(argv: list[str]) -> None:
     bundle = str(exported())
     rows = []
@@ -113,15 +84,12 @@ def main(argv: list[str]) -> None:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             server = Server(process, bundle)
-            if TIMING.value:
-                model = everlite.load(bundle, CONTEXT, threads=THREADS.value)
-                rows.append(["One stream over HTTP, against the Python API", overhead(server, model)])
-                for _ in range(7):  # their caches stay, for their prefixes
-                    list(server.arrivals(1500, 1))
-                rows.append(["The same with seven idle conversations of 1,500 tokens", overhead(server, model)])
-                rows += during_a_long_prompt(server)
-            if REQUESTS.value:
-                rows.append(soak(server))
+            model = everlite.load(bundle, CONTEXT, threads=THREADS.value)
+            rows.append(["One stream over HTTP, against the Python API", overhead(server, model)])
+            for _ in range(7):  # their caches stay, for their prefixes
+                list(server.arrivals(1500, 1))
+            rows.append(["The same with seven idle conversations of 1,500 tokens", overhead(server, model)])
+            rows += during_a_long_prompt(server)
         finally:
             process.terminate()
     print_table(["", "Measured"], rows)
