@@ -77,7 +77,7 @@ import os, sys, everlite
 file, other, tokenizer = sys.argv[1:]
 
 def replace(event, arguments):
-    if event == "shutil.copyfile":
+    if event == "os.mkdir" and os.path.exists(other):  # the file has its name in the home, and is not copied yet
         os.replace(other, file)
 
 sys.addaudithook(replace)

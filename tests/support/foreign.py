@@ -109,12 +109,12 @@ def old_layout(g):
 def split_embedder(some):
     """Edits the graphs to take embeddings, and returns the embedder's."""
     for g in some:
-        lookup = next(operator for operator in g.operators if operator.code == "EMBEDDING_LOOKUP")
+        lookup = next(operator for operator in g.operators if operator.code == "GATHER")
         g.inputs.remove(named(g.inputs, "tokens"))
         shape = lookup.output.shape
         _computed_by(g, lookup.output, lambda: g.input("embeddings", (1, *shape)).reshape(*shape))  # noqa: B023
     g = Graph("embedder")
-    rows = g.lookup(g.input("token_ids", (1, 1), "int32").reshape(1), lookup.inputs[1].data)
+    rows = g.gather(g.input("token_ids", (1, 1), "int32").reshape(1), lookup.inputs[0].data)
     g.output("embeddings", rows.reshape(1, 1, shape[1]))
     return [g]
 
