@@ -67,7 +67,11 @@ def test_smollm2_runs_on_litert_lms_gpu_backend(tmp_path):
     tiny.write_json(checkpoint / "generation_config.json", {"eos_token_id": 2, "suppress_tokens": [3]})
     file = everlite_export.export(checkpoint, tmp_path, format="litertlm", context=160)
     command = [Path(sys.executable).with_name("litert-lm"), "run", file, "--top-k", "1", "--cache", "no"]
-    command += ["--prompt", "What is the capital of France?", "--backend", "gpu"]
+    prompt = (  # one long chunk; the question alone, in its template, is three short ones
+        "I am writing a short guide for a friend who has never been to Europe, and who wants to see the main city of"
+        " each country along the way, starting in the west. What is the capital of France?"
+    )
+    command += ["--prompt", prompt, "--backend", "gpu"]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert "The capital of France is Paris" in done.stdout, done.stderr
 
