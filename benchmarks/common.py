@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from absl import flags
@@ -82,11 +83,14 @@ def source() -> str:
     return str(folder)
 
 
-def exported(weights: str = "int8", device: str = "cpu") -> Path:
-    """From EVERLITE_HOME, so `everlite rm` the model after a change to the exporter."""
+def exported(weights: str = "int8", **options: Any) -> Path:
+    """From EVERLITE_HOME, so `everlite rm` the model after a change to the exporter.
+
+    It adds no option that 97c12b6 lacks, since releases.py calls that commit's exporter through it.
+    """
     if MODEL.value in shapes.SHAPES:  # random weights have no quality to calibrate for
-        return everlite_export.export(source(), weights=weights, calibrate=False, device=device)
-    return everlite_export.export(source(), weights=weights, device=device)
+        options["calibrate"] = False
+    return everlite_export.export(source(), weights=weights, **options)
 
 
 def prompt(length: int, seed: int = 0) -> list[int]:

@@ -2,6 +2,8 @@
 
 Each side has a process, an export and an EVERLITE_HOME of its own, and they take turns. This file is also the program
 of those processes, so what it does there must use only what the other commit has.
+
+This tree has its kernels only once `pip install -e .` has built them in it. Without them it runs built-in operators.
 """
 
 import functools
@@ -116,7 +118,7 @@ def work(checkout: Path) -> None:
 def worker(checkout: Path) -> Iterator[Callable[[str], float]]:
     """Gives a function that measures a case with the code of `checkout`. A new home means a new export."""
     options = [f"--worker={checkout}", f"--model={MODEL.value}", f"--threads={THREADS.value}"]
-    command = [sys.executable, __file__, *options]
+    command = [sys.executable, __file__, f"--work={work_folder()}", *options]
     packages = os.pathsep.join(str(checkout / name) for name in ("runtime", "export"))
     with tempfile.TemporaryDirectory(dir=work_folder()) as home:
         environment = os.environ | {"EVERLITE_HOME": home, "PYTHONPATH": packages}
