@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import everlite
 import everlite_export
-from support import dialects, tiny, tiny_drafter, tiny_speech
+from support import detectors, dialects, tiny, tiny_drafter, tiny_speech
 from support.oracles import SMOLLM2
 from support.tapped_speech import TappedModel
 
@@ -19,6 +19,9 @@ settings.load_profile("seeded")
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Silero's weights would be downloaded. A test that needs a detector asks for one; see support/detectors.py.
+os.environ["EVERLITE_DETECTOR"] = "none"
 
 # LiteRT's threads spin, so parallel test processes get cores of their own. NumPy's spin too, and would start before
 # that, on any core; the test processes inherit this from the one that starts them.
@@ -116,6 +119,12 @@ def speech(tmp_path_factory, _home):
         )
 
     return build
+
+
+@pytest.fixture(scope="session")
+def loudness(tmp_path_factory):
+    """The weights of a detector that takes any sound for speech, for `detectors.using`."""
+    return detectors.write_loudness(tmp_path_factory.mktemp("detector") / "loudness.safetensors")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,81 @@
+"""Voice activity detection: the probability of speech in each frame of 32 ms."""
+
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from everlite._engine.lock import StepLock
+from everlite._native.litert import CompiledModel, Tensors
+from everlite.common.arrays import Array
+from everlite.format.bundle import Bundle
+from everlite.format.detector import CONTEXT, DETECTOR, FRAME, SIGNATURES, STATE_WIDTH
+
+__all__ = ["FRAME", "Detector", "DetectorState"]
+
+
+@dataclass(frozen=True, eq=False)
+class DetectorState:
+    """Nothing writes to its arrays."""
+
+    held: Array  # the next frame's context, and as much of that frame as has come
+    lstm: Array  # [1, STATE_WIDTH]
+
+
+class _Signature:
+    def __init__(self, model: CompiledModel, frames: int) -> None:
+        samples = Tensors.zeros(["samples"], (frames, CONTEXT + FRAME))
+        states = Tensors.zeros(["state", "new_state"], (1, STATE_WIDTH))
+        probabilities = Tensors.zeros(["probabilities"], (frames, 1))
+        self._call = model.bind(SIGNATURES[frames], [samples, states, probabilities])
+        self._samples = samples.stack[0]
+        self._state = states.stack[0]
+        self._new_state = states.stack[1]
+        self._probabilities = probabilities.stack[0]
+
+    def run(self, lstm: Array, windows: Array) -> tuple[Array, Array]:
+        self._samples[...] = windows
+        self._state[...] = lstm
+        self._call()
+        return self._new_state.copy(), self._probabilities[:, 0].copy()
+
+
+class Detector:
+    """It keeps nothing of any stream, so any thread may use it, and a call that is interrupted can be made again."""
+
+    def __init__(self, model: CompiledModel) -> None:
+        self._model = model
+        self._signatures = {frames: _Signature(model, frames) for frames in SIGNATURES}
+        self._locks: dict[int, StepLock] = {}  # by process, so that a forked child starts with a free one
+        self.initial = DetectorState(np.zeros(CONTEXT, np.float32), np.zeros((1, STATE_WIDTH), np.float32))
+
+    @classmethod
+    def open(cls, bundle: Bundle[Any]) -> "Detector | None":
+        """None if the bundle has none."""
+        if DETECTOR not in bundle.manifest.files:
+            return None
+        return cls(CompiledModel(bundle.open(DETECTOR), threads=1))
+
+    def run(self, state: DetectorState, samples: Array) -> tuple[DetectorState, Array]:
+        """Takes float32 samples at 16 kHz. Returns the next state, and a probability for each frame that they end."""
+        held = np.concatenate([state.held, samples], dtype=np.float32)
+        frames = (len(held) - CONTEXT) // FRAME
+        probabilities = np.empty(frames, np.float32)
+        if not frames:
+            return DetectorState(held, state.lstm), probabilities
+        windows = sliding_window_view(held, CONTEXT + FRAME)[::FRAME]
+        lock = self._locks.setdefault(os.getpid(), StepLock())
+        lstm = state.lstm
+        done = 0
+        for size, signature in self._signatures.items():
+            while frames - done >= size:  # the lock is taken for each call, so a live stream never waits for a file
+                step = functools.partial(signature.run, lstm, windows[done : done + size])
+                lstm, probabilities[done : done + size] = lock.run(step)
+                done += size
+        return DetectorState(held[frames * FRAME :].copy(), lstm), probabilities
+
+    def close(self) -> None:
+        self._model.close()
