@@ -25,6 +25,7 @@ from common import (
     work_folder,
 )
 from everlite.format import manifest
+from everlite.format.kinds import read_manifest
 from peers import Peers
 
 LITERT_LM = flags.DEFINE_bool("litert_lm", True, "Also compare with LiteRT-LM and its exporter, which takes minutes.")
@@ -62,7 +63,7 @@ def ours(model: everlite.Model, case: Case) -> Callable[[], float]:
 
 def bytes_of_a_step(model: everlite.Model, length: int) -> int:
     """The weights, which are all read when the head is tied, and the KV cache of that many tokens."""
-    described = manifest.read(model.path)
+    described = read_manifest(model.path)
     assert isinstance(described, manifest.Manifest)
     cache = sum(spec.slot_bytes * min(length, spec.window or length) for spec in described.states)
     return described.resident_bytes + cache

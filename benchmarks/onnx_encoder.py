@@ -19,8 +19,9 @@ from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles
 from everlite_export._families import nemotron
 from everlite_export._families.nemotron_config import read_settings
-from everlite_export._pipeline import run_speech_passes
+from everlite_export._passes.speech import run_speech_passes
 from everlite_export._targets.cpu_speech import lower_encoder
+from everlite_export._targets.lowering import Weights
 from everlite_export._tflite.graph import Graph, Operator, Stored, Tensor
 
 _SAME = {"ADD": "Add", "MUL": "Mul", "LOGISTIC": "Sigmoid", "RELU": "Relu", "SOFTMAX": "Softmax"}
@@ -38,7 +39,7 @@ class _FusedLayerNorm(ops.Stateless):
 
 def _encoder(source: Source, size: int) -> Graph:
     network = nemotron.build(TensorFiles.of(source), read_settings(source, read_config(source)))
-    weights = run_speech_passes(network, "int8")
+    weights = Weights(run_speech_passes(network, "int8"))
     for node in network.nodes():
         match node:
             case ops.Shift(inputs=[ops.Scale(inputs=[ops.LayerNorm() as norm]) as gain]):

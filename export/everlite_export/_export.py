@@ -113,7 +113,7 @@ def register_family(model_type: str, build: "Family") -> None:
     family of that name, so a script keeps working when a later release has the family too.
     """
     from everlite_export._families import FAMILIES
-    from everlite_export._families.nemotron_config import SPEECH_TYPES
+    from everlite_export._speech_pipeline import SPEECH_TYPES
 
     if not isinstance(model_type, str) or not model_type:
         raise Error(f"model_type must be the name that config.json gives, not {model_type!r:.40}")

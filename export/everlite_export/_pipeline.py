@@ -12,28 +12,25 @@ from everlite.common import files
 from everlite.format import manifest
 from everlite.format.gpu import GpuGraphs
 from everlite.text import settings as text
-from everlite_export import _calibration_text, _notices, _trial, _writing, nn
+from everlite_export import _calibration_text, _trial, _writing, nn
 from everlite_export._checkpoint.config import read_config
 from everlite_export._checkpoint.names import text_name
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import AnyTensors, TensorFiles
-from everlite_export._families import FAMILIES, build_network, dflash, nemotron
-from everlite_export._families.nemotron_config import SPEECH_TYPES, read_settings
+from everlite_export._families import FAMILIES, build_network, dflash
 from everlite_export._ops import ordered
-from everlite_export._ops.network import TransducerNetwork
 from everlite_export._options import Options
 from everlite_export._passes import basis, fold, quantize
 from everlite_export._passes.adapters import MergedFiles
 from everlite_export._passes.calibrate import calibrate
-from everlite_export._targets import cpu, cpu_speech, fused, gpu
+from everlite_export._speech_pipeline import SPEECH_TYPES, write_speech
+from everlite_export._targets import cpu, fused, gpu
 from everlite_export._targets.decoder import cache_layout
-from everlite_export._targets.direct import DirectLowering
 from everlite_export._targets.experts import portable_rows
 from everlite_export._targets.litertlm import container
 from everlite_export._targets.litertlm import graphs as static
 from everlite_export._targets.lowering import Weights
 from everlite_export._targets.recurrent import recurrence_of
-from everlite_export._tflite.graph import DType
 from everlite_export._turns import turn_format
 
 
@@ -71,8 +68,8 @@ def describe(source: Source, lora: Source | None = None) -> Described:
 def write_bundle(source: Source, options: Options, folder: Path) -> None:
     """`folder` is empty, and the folder above it is scratch space."""
     config = read_config(source)
-    if config.get("model_type") in SPEECH_TYPES:
-        _write_speech(source, config, options, folder)
+    if str(config.get("model_type")) in SPEECH_TYPES:
+        write_speech(source, config, options, folder)
         return
     described = describe(source, options.lora)
     if options.drafter:
@@ -135,13 +132,6 @@ def run_text_passes(described: Described, options: Options, scratch: Path) -> We
     return Weights(storage)
 
 
-def run_speech_passes(network: TransducerNetwork, weights: DType) -> Weights:
-    fold.fold_scales(network)
-    types = quantize.speech_types(network, weights)
-    basis.spread_outliers(network, {matrix for matrix, dtype in types.items() if dtype == "int4"})
-    return Weights(quantize.round_all(quantize.speech_types(network, weights)))  # of the matrices as they are now
-
-
 def _write_text(described: Described, options: Options, weights: Weights, folder: Path) -> None:
     network = described.network
     settings = described.settings
@@ -200,32 +190,6 @@ def _write_text(described: Described, options: Options, weights: Weights, folder
         portable_rows=portable_rows(ordered(network.hidden)),
         tables=look_up_tables or None,
         gpu=for_gpu,
-    )
-    description.write(folder)
-    _trial.try_out(folder)
-
-
-def _write_speech(source: Source, config: nn.Config, options: Options, folder: Path) -> None:
-    # int4 asks for calibration by default, so there only a text of the user's is a mistake.
-    calibrates = isinstance(options.calibrate, Path) or (options.calibrate and options.weights != "int4")
-    for name, given in {"calibrate": calibrates, "lora": options.lora, "drafter": options.drafter}.items():
-        if given:
-            raise Error(f"{source.name} is a speech model, and {name} is for text models")
-    if options.device == "gpu":
-        _notices.warn(f"{source.name} is a speech model, so it is exported for the CPU alone")
-    settings = read_settings(source, config)
-    network = nemotron.build(TensorFiles.of(source), settings)
-    weights = run_speech_passes(network, options.weights)
-    direct_graphs = []
-    if options.weights != "float32":
-        direct_graphs = cpu_speech.lower(network, weights, DirectLowering)
-    _writing.write_graphs(source, cpu_speech.lower(network, weights) + direct_graphs, folder)
-    shutil.copyfile(source.fetch([]) / manifest.TOKENIZER, folder / manifest.TOKENIZER)
-    description = manifest.SpeechManifest(
-        **_writing.contents(source, config.get("model_type"), folder),
-        options={"weights": options.weights},
-        direct=fused.describe(direct_graphs),
-        **network.settings,
     )
     description.write(folder)
     _trial.try_out(folder)

@@ -43,4 +43,4 @@ def try_out(folder: Path) -> None:
         _try_text(Bundle(folder, bundle.manifest))
         return
     with everlite.load(folder, lookahead=None) as model, machine.releasing_pages((folder / GRAPH).stat()):
-        model.transcribe(np.zeros(HOP))
+        model.transcribe(np.zeros(HOP), skip_silence=False)

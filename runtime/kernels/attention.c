@@ -79,6 +79,8 @@ static int64_t lay_out_workspace(Workspace *space, char *base, int64_t width) {
   return used;
 }
 
+static int has_own_rows(const Attention *attention) { return attention->settings.columns[K] != NO_COLUMN; }
+
 static const float *input_head(const Job *job, int input, int64_t row, int64_t head) {
   const Matrix *matrix = &job->attention->inputs[input];
   return matrix->data + row * matrix->columns + job->attention->settings.columns[input] + head * job->state->head_size;
@@ -210,6 +212,12 @@ static void attend_cached(const Job *job, const Task *task, Workspace *space, Ru
 static void attend_own(const Job *job, const Task *task, Workspace *space, int64_t start) {
   const Sequence *sequence = task->sequence;
   int64_t count = least(TILE_SLOTS, sequence->rows - start);
+  if (!sequence->own_mask) {
+    fill(space->masks, 0, count, 0);
+    fill(space->masks, count, round_up(count, PADDING), MASK_VALUE);
+    attend(job, task, space, own_rows(job, task, 0, start), own_rows(job, task, 1, start), count, 0);
+    return;
+  }
   int64_t seen = 0;  // no row of the block sees a later one than this
   for (int64_t row = 0; row < row_count_of(job, task); row++) {
     float *mask = space->masks + row * TILE_SLOTS;
@@ -275,7 +283,7 @@ static void run_task(const void *argument, int64_t task_index, int worker) {
     }
     passed += run->count;
   }
-  if (task->span == task->spans - 1) {
+  if (task->span == task->spans - 1 && has_own_rows(job->attention)) {
     for (int64_t start = 0; start < sequence->rows; start += TILE_SLOTS) attend_own(job, task, &space, start);
   }
 
@@ -370,11 +378,12 @@ static int graph_fits(const Attention *attention, const Step *step) {
   const Settings *settings = &attention->settings;
   if (settings->state < 0 || settings->state >= step->state_count) return 0;
   const State *state = &step->states[settings->state];
-  if (!state->new_rows || settings->layer < 0 || settings->layer >= state->layers) return 0;
+  if (settings->layer < 0 || settings->layer >= state->layers) return 0;
+  if (has_own_rows(attention) && !state->new_rows) return 0;
   int64_t kv_width = state->heads * state->head_size;
   int64_t widths[] = {attention->output.columns, kv_width, kv_width};
   if (attention->output.rows != step->rows || widths[Q] < kv_width || widths[Q] % kv_width) return 0;
-  for (int input = Q; input <= V; input++) {
+  for (int input = Q; input <= (has_own_rows(attention) ? V : Q); input++) {
     const Matrix *matrix = &attention->inputs[input];
     if (matrix->rows != step->rows || settings->columns[input] < 0) return 0;
     if (settings->columns[input] + widths[input] > matrix->columns) return 0;
@@ -434,7 +443,8 @@ Status everlite_attend(Context *context, const Attention *attention) {
 
   clear_unused_rows(&job);
   Pool *pool = context->pool;
-  pool_run(pool, make_new_row, &job, step->rows, pool_threads_for(pool, step->rows * kv_width, THREAD_ROW_COST));
+  int64_t new_rows = has_own_rows(attention) ? step->rows : 0;
+  pool_run(pool, make_new_row, &job, new_rows, pool_threads_for(pool, new_rows * kv_width, THREAD_ROW_COST));
   pool_run(pool, run_task, &job, plan.tasks, pool_threads_for(pool, plan.cost, THREAD_COST));
   for (const Task *task = job.tasks; task < job.tasks + plan.tasks; task += task->spans) {
     if (task->spans > 1) merge(&job, task);

@@ -45,7 +45,7 @@ typedef struct {
   int64_t rows;
   int64_t position;       // of its first row
   const int64_t *depths;  // [rows], positions after that
-  const float *own_mask;  // [rows, rows], added to the scores between its own rows
+  const float *own_mask;  // [rows, rows], added to the scores between its own rows; null if all see all
   Run runs[MOST_RUNS];    // what its rows see of the cache, but for their windows
 } Sequence;
 
@@ -106,11 +106,13 @@ typedef struct {
   const Recurrence *recurrence;
 } Step;
 
+enum { NO_COLUMN = -1 };  // for k and v in cross-attention, whose rows see the cache alone and add nothing to it
+
 // A constant input of the operator.
 typedef struct {
   int32_t state;
   int32_t layer;       // among those of the state
-  int32_t columns[3];  // where q, k and v start in their inputs, which may be one tensor
+  int32_t columns[3];  // where q, k and v start in their inputs, which may be one tensor. See NO_COLUMN
   float epsilons[2];   // of an RMS norm over each head of q and of k; negative for none
 } Settings;
 

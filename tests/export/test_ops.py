@@ -19,7 +19,9 @@ from everlite_export import _ops as ops
 from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._passes.quantize import to_nearest
 from everlite_export._targets.cpu import SIGNATURES, HostState
+from everlite_export._targets.cpu_seq2seq import PortableDecoderState
 from everlite_export._targets.cpu_speech import EncoderState
+from everlite_export._targets.encoder import PortableEncoderState
 from everlite_export._targets.experts import lower_portable
 from everlite_export._targets.recurrent import recurrence_of
 from everlite_export._tflite.graph import Graph
@@ -199,6 +201,25 @@ def encoder(frames, case, path):
     return invoke(graph, state.lower(node, tensors), feeds, path), new_rows
 
 
+def whole_piece(case, path):
+    """The first piece alone, with no cache."""
+    graph = Graph("op")
+    node = case.node
+    layout = CacheLayout("float32", KV_HEADS, HEAD_DIM, [Layer(None, getattr(node, "window", None))], [])
+    tensors, feeds = declare_rows(graph, node, [x[:1] for x in case.inputs], 2)
+    if isinstance(node, ops.AttendCross):
+        state = PortableDecoderState(graph, layout, case.inputs[1].shape[1])
+        feeds["cross_k_0"] = by_head(case.inputs[1][:1])
+        feeds["cross_v_0"] = by_head(case.inputs[2][:1])
+    elif isinstance(node, ops.AttendAll):
+        state = PortableEncoderState(graph, layout)
+        distances = np.abs(np.arange(LENGTH)[:, None] - np.arange(LENGTH))
+        feeds["mask_0"] = np.where(distances < (node.window or LENGTH), 0, MASK_VALUE)[None, None]
+    else:
+        return invoke(graph, node.lower(*tensors.values()), feeds, path), np.s_[:1]
+    return invoke(graph, state.lower(node, tensors), feeds, path), np.s_[:1]
+
+
 def subsample_case():
     """23 frames of 12 bins become 11 of 7, and then 5 of 4."""
     channels = WIDTH // 4
@@ -237,6 +258,8 @@ def stateless_cases():
     yield "scale", case(stateless, ops.Scale, [rows()], normal(WIDTH))
     yield "shift", case(stateless, ops.Shift, [rows()], normal(WIDTH))
     yield "subsample", subsample_case()
+    for stride in (1, 2):
+        yield f"unfold-{stride}", case(whole_piece, ops.Unfold, [normal(PIECES, 10, 4)], stride, width=12)
     for size in (WIDTH, HEAD_DIM):
         yield f"rms-norm-{size}", case(stateless, ops.RMSNorm, [rows() + 1], size, 0.1)
         yield f"layer-norm-{size}", case(stateless, ops.LayerNorm, [rows() + 1], size, 0.1)
@@ -264,6 +287,10 @@ def stateful_cases():
         yield f"delta-rule-{name}", case(run, ops.Scan, scanned, HEAD_DIM)
     long_qkv = [normal(1, 132, width) for width in (WIDTH, KV_WIDTH, KV_WIDTH)]  # evaluated in two runs of queries
     yield "attend-long", case(functools.partial(decoder, "prefill"), ops.Attend, long_qkv, HEAD_DIM, None)
+
+    yield "attend-all", case(whole_piece, ops.AttendAll, qkv, HEAD_DIM, None)
+    yield "attend-all-window", case(whole_piece, ops.AttendAll, qkv, HEAD_DIM, 5)
+    yield "attend-cross", case(whole_piece, ops.AttendCross, [normal(PIECES, 5, WIDTH), rows(), rows()], HEAD_DIM, 0)
 
     block = functools.partial(decoder, "verify")
     yield "attend-context", case(block, ops.AttendContext, qkv, HEAD_DIM, None, [])

@@ -12,6 +12,7 @@ import everlite
 from everlite.common import files
 from everlite.common.arrays import common_prefix
 from everlite.format import manifest
+from everlite.format.kinds import read_manifest
 from everlite_export import export
 from jvm import Core
 from support import tiny
@@ -162,7 +163,7 @@ def test_wrong_results(core, bundle, tmp_path):
     graph = broken / manifest.GRAPH
     constant = np.float32(tiny.CONFIG["rms_norm_eps"] ** 0.5).tobytes()
     graph.write_bytes(graph.read_bytes().replace(constant, np.float32(50).tobytes()))
-    described = manifest.read(broken)
+    described = read_manifest(broken)
     described.files[manifest.GRAPH] = manifest.File(graph.stat().st_size, files.sha256(graph))
     described.write(broken)
     assert_falls_back(core, broken, "are not the CPU's")

@@ -13,6 +13,7 @@ from everlite._api import device, gpu_trial
 from everlite._native import adapter, api
 from everlite.common import files
 from everlite.format import manifest
+from everlite.format.kinds import read_manifest
 from support import commands, tiny
 from support.families import IDS, RULE
 
@@ -88,7 +89,7 @@ def test_wrong_results_are_refused(bundle, tmp_path, hardware):
     constant = np.float32(tiny.CONFIG["rms_norm_eps"] ** 0.5).tobytes()
     assert constant in graph.read_bytes()
     graph.write_bytes(graph.read_bytes().replace(constant, np.float32(50).tobytes()))
-    described = manifest.read(broken)
+    described = read_manifest(broken)
     described.files[manifest.GRAPH] = manifest.File(graph.stat().st_size, files.sha256(graph))
     described.write(broken)
     with pytest.raises(everlite.Error, match="its results in float32 are not the CPU's"):

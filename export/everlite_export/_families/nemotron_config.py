@@ -9,7 +9,6 @@ from everlite.format.manifest import HOP, RATE, SUBSAMPLING, TOKENIZER, MelSetti
 from everlite_export._checkpoint.config import Config
 from everlite_export._checkpoint.source import PROCESSOR, Source
 
-SPEECH_TYPES = ("nemotron_asr_streaming", "nemotron3_5_asr")
 _WIDE = 56  # frames; every published chunk size divides it
 _FIXED_ENCODER_OPTIONS = {
     "hidden_act": "silu",

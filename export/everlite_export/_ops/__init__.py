@@ -1,10 +1,10 @@
 """The operations that every model is a graph of."""
 
 from everlite_export._ops.activation import Activation, ActivationKind
-from everlite_export._ops.attention import Attend, AttendContext, AttendRelative
+from everlite_export._ops.attention import Attend, AttendAll, AttendContext, AttendCross, AttendRelative
 from everlite_export._ops.convolution import CausalConvolution, Delay, Subsample, SubsampleStage
 from everlite_export._ops.experts import Experts, Routing
-from everlite_export._ops.layout import Join, Output, Slice
+from everlite_export._ops.layout import Join, Output, Slice, Unfold
 from everlite_export._ops.linear import Embed, Linear, Mix
 from everlite_export._ops.node import Add, Input, Multiply, Node, Stateful, Stateless, ordered
 from everlite_export._ops.norm import LayerNorm, RMSNorm, Scale, Shift, scaled
@@ -17,7 +17,9 @@ __all__ = [
     "ActivationKind",
     "Add",
     "Attend",
+    "AttendAll",
     "AttendContext",
+    "AttendCross",
     "AttendRelative",
     "CausalConvolution",
     "Delay",
@@ -45,6 +47,7 @@ __all__ = [
     "Stateless",
     "Subsample",
     "SubsampleStage",
+    "Unfold",
     "ordered",
     "scaled",
 ]

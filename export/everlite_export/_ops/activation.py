@@ -1,5 +1,6 @@
 """Activation functions, each as TFLite's operators and in NumPy."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -10,7 +11,7 @@ from everlite.common.arrays import Array
 from everlite_export._ops.node import Stateless
 from everlite_export._tflite.graph import Tensor
 
-ActivationKind = Literal["silu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus"]
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "tanh", "softplus"]
 
 
 # For our kernels: each of these is x * sigmoid(x * (a + b * x^2)), with its own a and b.
@@ -43,6 +44,10 @@ FUNCTIONS: dict[ActivationKind, _Function] = {
     "silu": _Function(
         lower=lambda x: x * x.graph.unary("LOGISTIC", x),
         evaluate=lambda x: _gated(x, x / 2),
+    ),
+    "gelu": _Function(
+        lower=lambda x: x.graph.apply("GELU", [x], x.shape, ("GeluOptions", {"approximate": False})),
+        evaluate=lambda x: x * (1 + np.vectorize(math.erf, [x.dtype])(x / 2**0.5)) / 2,
     ),
     "gelu_tanh": _Function(
         lower=lambda x: x.graph.gelu_tanh(x),

@@ -53,6 +53,31 @@ class Attend(Stateful):
         return result
 
 
+class AttendAll(Attend):
+    """An encoder's attention. A row sees those on both sides that are nearer than the window, and there is no cache."""
+
+    def evaluate(self, q: Array, k: Array, v: Array) -> Array:
+        length = q.shape[1]
+        distances = np.abs(np.arange(length)[:, None] - np.arange(length))
+        mask = np.where(distances < (self.window or length), 0, MASK_VALUE).astype(np.float32)
+        queries, keys, values = (_by_head(x, self.kv_heads, self.head_dim) for x in (q, k, v))
+        result = _weighted_sum(queries @ keys.swapaxes(-1, -2) + mask, values)
+        return result.transpose(0, 3, 1, 2, 4).reshape(q.shape)
+
+
+@dataclass(eq=False)
+class AttendCross(Stateful):
+    """Attention of the one input, q, over a layer of the cross state: an encoder's keys and values, written once."""
+
+    head_dim: int
+    layer: int
+
+    def evaluate(self, q: Array, k: Array, v: Array) -> Array:
+        """`k` and `v` are that layer."""
+        queries, keys, values = (_by_head(x, self.width // self.head_dim, self.head_dim) for x in (q, k, v))
+        return _weighted_sum(queries @ keys.swapaxes(-1, -2), values).transpose(0, 3, 1, 2, 4).reshape(q.shape)
+
+
 @dataclass(eq=False)
 class AttendContext(Attend):
     """A drafter's attention. Its KV cache holds `context`: keys and values made from the model's own rows."""

@@ -41,6 +41,30 @@ class Slice(Stateless):
         return x[..., self.start : self.stop]
 
 
+@dataclass(eq=False)
+class Unfold(Stateless):
+    """Every `stride`th row of one sequence, with its neighbours on both sides. Projecting that is a convolution."""
+
+    stride: int  # 1 or 2, and it divides the rows
+
+    @classmethod
+    def of(cls, x: Node, stride: int) -> "Unfold":
+        return cls([x], 3 * x.width, stride)
+
+    def lower(self, x: Tensor) -> Tensor:
+        g = x.graph
+        padded = g.pad(x, 0, 1, 1)
+        if self.stride == 1:
+            return g.concat([g.slice(padded, 0, 0, -2), x, g.slice(padded, 0, 2)], 1)
+        pairs = padded.reshape(-1, 2 * x.shape[1])
+        following = g.slice(g.slice(pairs, 0, 1), 1, 0, x.shape[1])
+        return g.concat([g.slice(pairs, 0, 0, -1), following], 1)
+
+    def evaluate(self, x: Array) -> Array:
+        padded = np.pad(x, [(0, 0), (1, 1), (0, 0)])
+        return np.concatenate([padded[:, :-2], x, padded[:, 2:]], axis=-1)[:, :: self.stride]
+
+
 class Output(Stateless):
     """Marks its input as read from outside, so that no pass changes it for another reader's sake."""
 

@@ -15,6 +15,7 @@ class Embed(Stateless):
     """The rows of `matrix` that its input names."""
 
     matrix: Matrix
+    exact: bool = False  # its rows stay float32
 
     @classmethod
     def of(cls, input_name: str, matrix: Matrix) -> "Embed":

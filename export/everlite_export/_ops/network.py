@@ -104,6 +104,19 @@ class TextNetwork(Network):
 
 
 @dataclass(kw_only=True, repr=False)
+class Seq2SeqNetwork(Network):
+    """An encoder and a decoder that attends to it. Its layers are the encoder's, and each part is given by outputs."""
+
+    encoder: dict[str, Node]
+    cross: dict[str, Node]
+    decoder: dict[str, Node]
+    head: dict[str, Node]
+
+    def roots(self) -> list[Node]:
+        return [*self.encoder.values(), *self.cross.values(), *self.decoder.values(), *self.head.values()]
+
+
+@dataclass(kw_only=True, repr=False)
 class TransducerNetwork(Network):
     """A streaming speech model. Its layers are the encoder's, and each part is given by its outputs."""
 

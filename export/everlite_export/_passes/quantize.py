@@ -33,7 +33,7 @@ def _types(network: Network, weights: DType, robust: Collection[Node]) -> dict[M
             types[matrix] = weights
             if weights == "int4" and not fits_int4:
                 types[matrix] = "int8"
-            if isinstance(node, Linear) and node.exact:
+            if isinstance(node, Embed | Linear) and node.exact:
                 types[matrix] = "float32"
     return types
 

@@ -30,7 +30,13 @@ class Rows:
 
 
 def attention(
-    q: Tensor, keys: Rows, values: Rows, mask: Callable[[], Tensor], *, merge: bool = False, bias: Tensor | None = None
+    q: Tensor,
+    keys: Rows,
+    values: Rows,
+    mask: Callable[[], Tensor] | None,
+    *,
+    merge: bool = False,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """q and the result: [sessions, heads, queries, head_dim]. `mask` and `bias` are added to the scores.
 
@@ -41,12 +47,14 @@ def attention(
     if merge:
         keys = keys.merged()
     scores = g.concat([g.matmul(q, part, transpose_y=not keys.transposed) for part in keys.parts], 3)
-    hiding = mask()
+    hiding = mask() if mask else None
     if keys.scales:
         scores *= keys.scales
     if bias:
         scores += bias
-    weights = g.softmax(scores + hiding)
+    if hiding:
+        scores += hiding
+    weights = g.softmax(scores)
 
     if merge:
         values = values.merged()

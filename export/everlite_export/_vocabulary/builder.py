@@ -135,8 +135,8 @@ class Builder:
         return parts
 
     def exact(self, x: Node) -> Node:
-        """Keeps a small projection in float32, where its errors would build up or be magnified."""
-        if isinstance(x, ops.Linear):
+        """Keeps a small projection or table in float32, where its errors would build up or be magnified."""
+        if isinstance(x, ops.Embed | ops.Linear):
             x.exact = True
         return x
 
@@ -195,6 +195,13 @@ class Builder:
             raise Error(f"keys of width {k.width} and values of {v.width} are not equally many heads of {head_dim}")
         queries = ops.scaled(q, scale or head_dim**-0.5)
         return ops.Attend([queries, k, v], q.width, head_dim, window)
+
+    def attend_all(
+        self, q: Node, k: Node, v: Node, head_dim: int, scale: float | None = None, window: int | None = None
+    ) -> Node:
+        """An encoder's attention, in both directions and with no cache. A row sees those nearer than `window`."""
+        causal = self.attend(q, k, v, head_dim, scale, window)
+        return ops.AttendAll(causal.inputs, causal.width, head_dim, window)
 
     def convolve(self, x: Node, name: str, taps: int, bias: bool = False) -> Node:
         """A causal depthwise convolution over each row and the `taps - 1` before it. The weight is [width, 1, taps]."""

@@ -17,6 +17,7 @@ from everlite.foreign import importing
 from everlite.format.bundle import Bundle, PathLike, open_bundle
 from everlite.format.layout import Rotary
 from everlite.format.manifest import Manifest, SpeechManifest
+from everlite.format.seq2seq import Seq2SeqManifest
 
 _MAX_THREADS = 256
 _MAX_SESSIONS = 256
@@ -82,11 +83,12 @@ def load(
         raise Error("a bundle has its own tokenizer; only a .litertlm, .task or .tflite file takes one")
     found = open_bundle(path)
     manifest = found.manifest
-    if isinstance(manifest, SpeechManifest):
+    if isinstance(manifest, SpeechManifest | Seq2SeqManifest):
         if device == "gpu":
             raise Error(f"{manifest.source} is a speech model, and only text models run on the GPU")
         require_memory(manifest, 0)
         return SpeechModel(Bundle(found.folder, manifest), lookahead, threads)
+    assert isinstance(manifest, Manifest)
     if lookahead is not None:
         raise Error(f"{manifest.source} is a text model, so it has no look-ahead and cannot transcribe")
     rule = Rule.checked(manifest.max_context, context, keep, drop, on_full, manifest.learnt_positions)

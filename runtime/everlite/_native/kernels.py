@@ -103,6 +103,13 @@ class Cache:
             self.fields[2:4] = address_of(scales[0], np.float32, (heads, slots)), scales.strides[0]
         self._arrays = values, scales
 
+    @classmethod
+    def unused(cls, spec: KVSpec) -> "Cache":
+        """For an encoder's attention, whose rows see only each other."""
+        shape = 2 * len(spec.layers), spec.heads, 1
+        scales = np.zeros(shape, np.float32) if spec.dtype == "int8" else None
+        return cls(np.zeros((*shape, spec.head_size), spec.dtype), scales)
+
     def store(self, slot: int, rows: Array) -> None:
         """Rounds float32 [the first tensors, heads, rows, head size] into an int8 cache."""
         tensors, heads, count, head_size = rows.shape
@@ -119,12 +126,14 @@ class Cache:
 class OwnRows:
     """How one sequence's rows of a step stand to each other."""
 
-    def __init__(self, depths: Array, mask: Array) -> None:
-        """depths: [rows], positions after the first row's. mask: [rows, rows], added to the scores."""
+    def __init__(self, depths: Array, mask: Array | None) -> None:
+        """depths: [rows], positions after the first's. mask: [rows, rows], added to the scores; None if all see all."""
         self.count = len(depths)
         self._depths = depths.astype(np.int64)
         self._mask = mask
-        self.fields = [self._depths.ctypes.data, address_of(mask, np.float32, (self.count, self.count))]
+        self.fields = [self._depths.ctypes.data, 0]
+        if mask is not None:
+            self.fields[1] = address_of(mask, np.float32, (self.count, self.count))
 
 
 class Part(NamedTuple):

@@ -11,14 +11,12 @@ from everlite.format.manifest import (
     DIRECT,
     EXPERTS,
     HEAD,
-    JOINT,
     LINEAR,
     OPERATORS,
-    PREDICT,
+    Contents,
     Fused,
     Manifest,
     Span,
-    SpeechManifest,
 )
 from everlite.format.static import DELTA_UPDATE, StaticGraph
 
@@ -85,7 +83,7 @@ def _custom(fused: Fused | None, direct: Fused | None) -> Fused | None:
     if direct and _can_run(direct) and _wants_own_products():
         return direct
     if fused and _can_run(fused):
-        return Fused([*fused.signatures, HEAD], fused.operators)
+        return fused
     return None
 
 
@@ -99,31 +97,21 @@ def _select_static(graph: StaticGraph) -> Selection:
     return Selection(step_table=step_table, operators=[DELTA_UPDATE])
 
 
-def _select_text(manifest: Manifest) -> Selection:
-    if manifest.static:
-        return _select_static(manifest.static)
-    if not manifest.fused:
+def select(manifest: Contents) -> Selection:
+    fused = manifest.fused
+    recurrence = None
+    if isinstance(manifest, Manifest):
+        if manifest.static:
+            return _select_static(manifest.static)
+        recurrence = manifest.recurrence
+        if fused:  # its list leaves out the head, which has no fused twin
+            fused = Fused([*fused.signatures, HEAD], fused.operators)
+    if not fused and not manifest.direct:
         return EVERYTHING
     tables = manifest.tables or []
     instruction_set = kernels.chosen()
-    custom = _custom(manifest.fused, manifest.direct)
+    custom = _custom(fused, manifest.direct)
     if not instruction_set or not custom:
-        return Selection([*manifest.signatures, HEAD, *["draft"] * bool(manifest.drafter)], tables=tables)
-    step_table = kernels.StepTable(manifest.states, instruction_set, manifest.recurrence)
+        return Selection(manifest.portable_signatures, tables=tables)
+    step_table = kernels.StepTable(manifest.states, instruction_set, recurrence)
     return Selection(custom.signatures, step_table, custom.operators, tables)
-
-
-def _select_speech(manifest: SpeechManifest) -> Selection:
-    if not manifest.direct:
-        return EVERYTHING
-    instruction_set = kernels.chosen()
-    custom = _custom(None, manifest.direct)
-    if not instruction_set or not custom:
-        return Selection([*(f"encode_{frames}" for frames in manifest.chunk_sizes), PREDICT, JOINT])
-    return Selection(custom.signatures, kernels.StepTable([], instruction_set), custom.operators)
-
-
-def select(manifest: Manifest | SpeechManifest) -> Selection:
-    if isinstance(manifest, Manifest):
-        return _select_text(manifest)
-    return _select_speech(manifest)

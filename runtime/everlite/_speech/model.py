@@ -1,6 +1,5 @@
 """A loaded speech model."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -10,27 +9,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from everlite._audio.reading import open_audio
-from everlite._audio.resampling import ResumableResampler
 from everlite._audio.samples import checked_samples
 from everlite._engine.scheduler import Scheduler
 from everlite._engine.status import Status
 from everlite._speech.activity import Activity, checked_rows
-from everlite._speech.backend import HostSpeechBackend, SpeechBackend
-from everlite._speech.front_end import BLOCK, FrontEnd
-from everlite._speech.mel import LogMel
-from everlite._speech.recording import Recording, Settings
+from everlite._speech.detector import Detector
+from everlite._speech.front_end import BLOCK
+from everlite._speech.recogniser import Recogniser, Request
 from everlite._speech.rttm import read_rttm
-from everlite._speech.runner import MAX_BATCH, SpeechRunner
-from everlite._speech.state import StreamState
+from everlite._speech.runner import MAX_BATCH
 from everlite._speech.stream import SpeechStream
 from everlite._speech.transcriber import Transcriber
 from everlite._speech.transcript import Transcript
-from everlite._speech.voice import Voice
-from everlite._speech.writer import Writer, find_anchor
+from everlite._speech.transducing import TransducerRecogniser
 from everlite.common import checks
 from everlite.common.errors import Error
 from everlite.format.bundle import Bundle, PathLike
-from everlite.format.manifest import HOP, RATE, SUBSAMPLING, SpeechManifest
+from everlite.format.manifest import RATE
 from everlite.text.opening import open_tokenizer
 
 Speakers = PathLike | Sequence[str] | ArrayLike
@@ -39,33 +34,41 @@ Speakers = PathLike | Sequence[str] | ArrayLike
 class SpeechModel:
     """Get one from `load`. Any thread may use it at any time."""
 
-    def __init__(
-        self, bundle: Bundle[SpeechManifest], lookahead: int | None, threads: int, backend: SpeechBackend | None = None
-    ) -> None:
-        self._manifest = bundle.manifest
+    def __init__(self, bundle: Bundle[Any], lookahead: int | None, threads: int, backend: Any = None) -> None:
+        self._source = bundle.manifest.source
         self.path = bundle.folder
         self.threads = threads
-        self.languages = sorted(self._manifest.languages)
-        self.lookahead = _checked_lookahead(self._manifest, lookahead)
-        self._backend = backend or HostSpeechBackend(bundle, self.lookahead, threads)
-        self._backend.load()
-        self._scheduler = Scheduler(SpeechRunner(self._backend), max_active=sys.maxsize)
-        self._transcriber = Transcriber(self._scheduler)
         self.tokenizer = open_tokenizer(bundle)
-        anchor = find_anchor(self.tokenizer, self._manifest.vocabulary)
-        self._new_writer = functools.partial(Writer.empty, self.tokenizer, anchor)
+        self.detector = Detector.open(bundle)  # of voice activity; not public
+        self._recogniser: Recogniser = TransducerRecogniser(
+            bundle, self.tokenizer, self.detector, lookahead, threads, backend
+        )
+        self.languages = self._recogniser.languages
+        self.lookahead = self._recogniser.lookahead
+        self.takes_prompt = self._recogniser.takes_prompt
+        self._scheduler = Scheduler(self._recogniser.runner, max_active=sys.maxsize)
+        self._transcriber = Transcriber(self._scheduler)
 
     def stream(
-        self, language: str | None = None, speakers: Speakers | None = None, *, rate: int = RATE, live: bool = True
+        self,
+        language: str | None = None,
+        speakers: Speakers | None = None,
+        *,
+        rate: int = RATE,
+        live: bool = True,
+        prompt: str | None = None,
+        translate: bool = False,
+        skip_silence: bool = True,
     ) -> SpeechStream:
         """A new stream of samples at `rate`.
 
         speakers: an RTTM file, an array [frames of 80 ms, speakers], or the names for the activity that `push` brings.
         live: each chunk runs as soon as it is complete, ahead of any text model. Otherwise many run in each step.
+        prompt: text that comes before the audio, such as names to spell. Only if the model `takes_prompt`.
+        translate: into English, for a multilingual Whisper model.
+        skip_silence: whether the model is spared long stretches in which the bundle's detector hears no voice.
         """
-        if not isinstance(live, int | np.bool_ | None):
-            raise Error(f"live must be True or False, not {live!r:.40}")
-        return self._stream(language, _activity(speakers, None), rate, bool(live))
+        return self._stream(language, _activity(speakers, None), rate, live, prompt, translate, skip_silence)
 
     def push(self, samples: Mapping[SpeechStream, ArrayLike]) -> dict[SpeechStream, str]:
         """`SpeechStream.push` for several streams, which share their steps. If one refuses its input, all do."""
@@ -89,6 +92,9 @@ class SpeechModel:
         speakers: Speakers | None = None,
         *,
         progress: Callable[[float, float | None], object] | None = None,
+        prompt: str | None = None,
+        translate: bool = False,
+        skip_silence: bool = True,
     ) -> Transcript:
         """A file of any length, or samples at 16 kHz. `progress` hears the seconds done, and the file's if known."""
         if progress is not None and not callable(progress):
@@ -97,7 +103,7 @@ class SpeechModel:
         if isinstance(audio, str | os.PathLike):
             name = checks.path("audio", audio).stem
         activity = _activity(speakers, name)
-        stream = self._stream(language, activity, RATE, live=False)
+        stream = self._stream(language, activity, RATE, False, prompt, translate, skip_silence)
         source: Any = audio
         if name is None and not hasattr(audio, "read"):
             samples = checked_samples(audio)
@@ -114,12 +120,13 @@ class SpeechModel:
     def prepare(self, streams: int = 1) -> None:
         """Readies the graphs and the buffers for that many live streams or speakers, so no first chunk waits."""
         count = checks.integer("streams", streams, 1, MAX_BATCH)
-        silence = np.zeros((self.lookahead + 1) * SUBSAMPLING * HOP, np.float32)
-        self.push({self.stream(): silence for _ in range(count)})
+        opened = [self.stream(skip_silence=False) for _ in range(count)]
+        silence = np.zeros(round(opened[0].chunk_seconds * RATE), np.float32)
+        self.push(dict.fromkeys(opened, silence))
 
     def release(self) -> None:
         """Frees the weights, the buffers and the threads until the next chunk. Streams keep their state."""
-        self._scheduler.between_steps(self._backend.release)
+        self._scheduler.between_steps(self._recogniser.runner.close)
 
     def status(self) -> Status:
         due = len([task for task in self._scheduler.active if not task.ended])
@@ -127,12 +134,15 @@ class SpeechModel:
         return Status(running, due - running, 0, self._scheduler.steps, self._scheduler.rows, 0)
 
     def generate(self, *_: object, **__: object) -> NoReturn:
-        raise Error(f"{self._manifest.source} is a speech model; use `transcribe`")
+        raise Error(f"{self._source} is a speech model; use `transcribe`")
 
     session = generate
+    embed = generate
 
     def close(self) -> None:
         self._scheduler.close()
+        if self.detector:
+            self.detector.close()
 
     def __enter__(self) -> Self:
         return self
@@ -140,34 +150,23 @@ class SpeechModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, language: str | None, activity: Activity | None, rate: int, live: bool) -> SpeechStream:
-        manifest = self._manifest
-        voice = Voice.initial(manifest, self._prompt(language))
-        settings = Settings(self.lookahead + 1, manifest.wide, live, voice, self._new_writer)
-        state = StreamState(FrontEnd(LogMel.empty(manifest.mel)), activity)
-        return SpeechStream(self._transcriber, Recording(settings, ResumableResampler(rate), state))
-
-    def _prompt(self, language: str | None) -> int:
-        if language is None:
-            return self._manifest.default_prompt
-        wanted = str(language).lower().replace("_", "-")
-        known = {name.lower(): prompt for name, prompt in self._manifest.languages.items()}
-        if wanted in known:
-            return known[wanted]
-        for name, prompt in known.items():  # a bare language stands for its first region, as `ja` does for `ja-JP`
-            if name.startswith(f"{wanted}-"):
-                return prompt
-        raise Error(f"this model does not know the language {language!r:.40}; it knows {', '.join(self.languages)}")
-
-
-def _checked_lookahead(manifest: SpeechManifest, lookahead: int | None) -> int:
-    if lookahead is None:
-        lookahead = manifest.default_lookahead
-    lookahead = checks.integer("lookahead", lookahead, 0)
-    if lookahead not in manifest.lookaheads:
-        trained = ", ".join(map(str, manifest.lookaheads))
-        raise Error(f"this model was not trained for look-ahead {lookahead}; choose from {trained}")
-    return lookahead
+    def _stream(
+        self,
+        language: str | None,
+        activity: Activity | None,
+        rate: int,
+        live: bool,
+        prompt: str | None,
+        translate: bool,
+        skip_silence: bool,
+    ) -> SpeechStream:
+        for name, flag in {"live": live, "translate": translate, "skip_silence": skip_silence}.items():
+            if not isinstance(flag, int | np.bool_ | None):
+                raise Error(f"{name} must be True or False, not {flag!r:.40}")
+        if not isinstance(prompt, str | None):
+            raise Error(f"prompt must be text, not {prompt!r:.40}")
+        request = Request(language, activity, rate, bool(live), prompt or "", bool(translate), bool(skip_silence))
+        return SpeechStream(self._transcriber, self._recogniser.recording(request))
 
 
 def _activity(speakers: Any, recording: str | None) -> Activity | None:

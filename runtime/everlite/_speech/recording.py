@@ -7,8 +7,9 @@ from everlite._audio.resampling import ResumableResampler
 from everlite._speech.chunks import Chunk
 from everlite._speech.state import NewWriter, StreamState
 from everlite._speech.task import TransducerTask
+from everlite._speech.transcript import Transcript, transcript
 from everlite._speech.voice import Voice
-from everlite.format.manifest import RATE
+from everlite.format.manifest import FRAME_SECONDS, RATE
 
 _MAX_LEAD_SECONDS = 5  # of a live stream's audio over the clock
 
@@ -34,6 +35,7 @@ class Recording:
     def __init__(self, settings: Settings, resampler: ResumableResampler, state: StreamState) -> None:
         self.settings = settings
         self.rate = resampler.rate
+        self.chunk_seconds = settings.chunk_frames * FRAME_SECONDS
         self._resampler = resampler
         self.state = state
         self.returned = 0  # items of `state.text` that a caller has been given
@@ -73,6 +75,23 @@ class Recording:
 
     def end(self) -> None:
         self.state = replace(self.state, audio=replace(self.state.audio, ended=True))
+
+    @property
+    def seconds(self) -> float:
+        audio = self.state.audio
+        if audio.length is None:
+            return audio.taken / self.rate
+        return audio.length / RATE
+
+    @property
+    def activity_frames(self) -> int:
+        activity = self.state.activity
+        if activity is None:
+            return 0
+        return activity.end
+
+    def transcript(self) -> Transcript:
+        return transcript(self.state.writers, self.seconds)
 
     def _next_chunk(self, state: StreamState) -> Chunk | None:
         chunk_frames = self.settings.chunk_frames

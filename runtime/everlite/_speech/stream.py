@@ -4,11 +4,9 @@ from numpy.typing import ArrayLike
 
 from everlite._audio.samples import checked_samples
 from everlite._speech.activity import checked_rows
-from everlite._speech.recording import Recording
-from everlite._speech.state import StreamState
+from everlite._speech.recogniser import AnyRecording
 from everlite._speech.transcriber import Transcriber
-from everlite._speech.transcript import Transcript, transcript
-from everlite.format.manifest import FRAME_SECONDS, RATE
+from everlite._speech.transcript import Transcript
 
 
 class SpeechStream:
@@ -17,11 +15,11 @@ class SpeechStream:
     After a call that fails or is interrupted, the next one does the work that is left, and returns its text too.
     """
 
-    def __init__(self, transcriber: Transcriber, recording: Recording) -> None:
+    def __init__(self, transcriber: Transcriber, recording: AnyRecording) -> None:
         # These two are for `SpeechModel.push`, and are not public.
         self.transcriber = transcriber
         self.recording = recording
-        self.chunk_seconds = recording.settings.chunk_frames * FRAME_SECONDS
+        self.chunk_seconds = recording.chunk_seconds
 
     def push(self, samples: ArrayLike, activity: ArrayLike | None = None) -> str:
         """Takes mono samples, runs the chunks that they complete, and returns the new text.
@@ -51,26 +49,17 @@ class SpeechStream:
     @property
     def transcript(self) -> Transcript:
         """So far."""
-        state = self.recording.state
-        return transcript(state.writers, self._seconds(state))
+        return self.recording.transcript()
 
     @property
     def seconds(self) -> float:
         """Of audio taken so far."""
-        return self._seconds(self.recording.state)
+        return self.recording.seconds
 
     @property
     def activity_frames(self) -> int:
         """Rows of activity taken so far."""
-        activity = self.recording.state.activity
-        if activity is None:
-            return 0
-        return activity.end
-
-    def _seconds(self, state: StreamState) -> float:
-        if state.audio.length is None:
-            return state.audio.taken / self.recording.rate
-        return state.audio.length / RATE
+        return self.recording.activity_frames
 
     def _advance(self) -> str:
         self.transcriber.advance([self.recording])

@@ -6,13 +6,12 @@ Nothing is tidied up after a failure or an interrupt. The next call plans again 
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from everlite._engine.lock import StepLock
 from everlite._engine.scheduler import Scheduler
 from everlite._speech.front_end import copied_blocks
-from everlite._speech.recording import Recording, Step
-from everlite._speech.task import TransducerTask
+from everlite._speech.recogniser import AnyRecording, AnyStep
 from everlite.common.arrays import Array
 from everlite.common.errors import Error
 
@@ -20,11 +19,11 @@ T = TypeVar("T")
 
 
 class Transcriber:
-    def __init__(self, scheduler: Scheduler[TransducerTask]) -> None:
+    def __init__(self, scheduler: Scheduler[Any]) -> None:
         self._scheduler = scheduler
         self._locks: dict[int, StepLock] = {}  # by process, so that a forked child starts with a free one
 
-    def take(self, samples: Mapping[Recording, Array], activity: Array | None = None) -> None:
+    def take(self, samples: Mapping[AnyRecording, Array], activity: Array | None = None) -> None:
         """If any stream refuses its input, none takes any."""
         if self._scheduler.closed:
             raise Error("the model is closed; load it again")
@@ -39,10 +38,10 @@ class Transcriber:
 
         self._locked(take_all)
 
-    def end(self, recording: Recording) -> None:
+    def end(self, recording: AnyRecording) -> None:
         self._locked(recording.end)
 
-    def advance(self, recordings: Sequence[Recording]) -> None:
+    def advance(self, recordings: Sequence[AnyRecording]) -> None:
         """Runs all the chunks that the streams have the audio for, side by side."""
         while True:
             steps = {}
@@ -56,9 +55,9 @@ class Transcriber:
             for recording, step in steps.items():
                 self._locked(functools.partial(recording.commit, step))
 
-    def new_text(self, recordings: Mapping[T, Recording]) -> dict[T, str]:
+    def new_text(self, recordings: Mapping[T, AnyRecording]) -> dict[T, str]:
         """The text that no call has returned. Return it in the same statement, so no interrupt can come between."""
-        marks: dict[Recording, int] = {}
+        marks: dict[AnyRecording, int] = {}
 
         def take_all() -> dict[T, str]:
             texts = {}
@@ -76,7 +75,7 @@ class Transcriber:
                 recording.returned = mark
             raise
 
-    def _next_step(self, recording: Recording) -> Step | None:
+    def _next_step(self, recording: AnyRecording) -> AnyStep | None:
         """One that has tasks to run, or None if the stream needs more input."""
         while True:
             step = recording.plan()

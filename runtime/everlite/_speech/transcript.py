@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from everlite._speech.writer import Writer
@@ -34,6 +34,7 @@ class Transcript:
     segments: list[Span]
     seconds: float  # of audio
     language: str | None  # the last that the model named
+    logprobs: list[float] = field(default_factory=list)  # of each token; a transducer gives none
 
 
 class _Group(NamedTuple):

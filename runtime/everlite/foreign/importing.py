@@ -14,6 +14,7 @@ from everlite.foreign import containers, signatures, text
 from everlite.foreign.metadata import read_caches, read_declared
 from everlite.format import destination, manifest
 from everlite.format.bundle import PathLike, is_whole, open_bundle
+from everlite.format.kinds import read_manifest
 from everlite.format.layout import CacheLayout, Rotary
 from everlite.format.manifest import PIECES, TEMPLATE, TOKENIZER
 
@@ -132,7 +133,7 @@ def import_model(file: PathLike, tokenizer: PathLike | None = None) -> Path:
         name = destination.short_name(path.name, inputs)
         folder = home.model_folder(f"local/{name}:imported")
         assert folder
-        if not is_whole(folder) or _VERSION_KEY not in manifest.read(folder).options:
+        if not is_whole(folder) or _VERSION_KEY not in read_manifest(folder).options:
             with destination.publishing(folder, ours=True) as new:
                 with _errors_of(file):
                     write_bundle(path, place, new, {"source": path.name, "model_type": IMPORTED})

@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 from everlite.common import files, home
 from everlite.common.errors import Error, NewerFormatError, file_errors
 from everlite.common.pinned import PinnedFile
-from everlite.format import manifest
-from everlite.format.manifest import GRAPH, MANIFEST, Contents, Manifest, SpeechManifest
+from everlite.format.kinds import read_manifest
+from everlite.format.manifest import GRAPH, MANIFEST, Contents
 
 PathLike = str | os.PathLike[str]
 M = TypeVar("M", bound=Contents)
@@ -59,7 +59,7 @@ class Bundle(Generic[M]):
                 self._write_note(entries)
 
     def _is_replaced(self) -> bool:
-        return manifest.read(self.folder).files != self.manifest.files
+        return read_manifest(self.folder).files != self.manifest.files
 
     def _fault(self, path: Path, fault: str) -> Error:
         with suppress(Error):
@@ -101,11 +101,11 @@ def find_bundle(model: PathLike) -> Path | None:
     return None
 
 
-def open_bundle(model: PathLike) -> Bundle[Manifest | SpeechManifest]:
+def open_bundle(model: PathLike) -> Bundle[Contents]:
     folder = find_bundle(model)
     if not folder:
         raise Error(f"{model} is not an exported model (no {MANIFEST}); see `everlite list` and `everlite export`")
-    return Bundle(folder, manifest.read(folder))
+    return Bundle(folder, read_manifest(folder))
 
 
 def is_whole(folder: Path) -> bool:

@@ -3,12 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from everlite.common import files, home
 from everlite.common.errors import Error, file_errors
 from everlite.format.bundle import Bundle
-from everlite.format.manifest import TEMPLATE, Manifest, SpeechManifest
+from everlite.format.manifest import Contents
 
 BUILT_IN = "built-in"
 
@@ -41,39 +40,18 @@ class BundleInfo:
     gpu: bool = False  # whether it has graphs that the GPU may take
 
 
-def _of_its_kind(manifest: Manifest | SpeechManifest) -> dict[str, Any]:
-    if isinstance(manifest, SpeechManifest):
-        return {
-            "layers": manifest.layers,
-            "lookaheads": manifest.lookaheads,
-            "languages": sorted(manifest.languages),
-            "fused": bool(manifest.direct),
-        }
-    return {
-        "layers": manifest.depth,
-        "max_context": manifest.max_context,
-        "stop_tokens": manifest.stop_tokens,
-        "sampling": vars(manifest.sampling),
-        "chat": TEMPLATE in manifest.files,
-        "drafter": bool(manifest.drafter),
-        "gpu": bool(manifest.gpu or manifest.static),
-        "fused": bool(manifest.fused),
-    }
-
-
-def describe(bundle: Bundle[Manifest | SpeechManifest]) -> BundleInfo:
+def describe(bundle: Bundle[Contents]) -> BundleInfo:
     manifest = bundle.manifest
     return BundleInfo(
         path=bundle.folder,
         format_version=manifest.format_version,
-        kind=manifest.kind,
         source=manifest.source,
         revision=manifest.revision,
         model_type=manifest.model_type,
         options=manifest.options,
         size=sum(file.size for file in manifest.files.values()),
-        vocabulary=manifest.vocabulary,
-        **_of_its_kind(manifest),
+        fused=bool(manifest.fused or manifest.direct),
+        **manifest.summary(),
     )
 
 

@@ -12,6 +12,7 @@ from everlite.common import files
 from everlite.common.errors import Error
 from everlite.common.fingerprints import fingerprint
 from everlite.format import manifest
+from everlite.format.kinds import read_manifest
 
 _DEBRIS = {".DS_Store", "Thumbs.db", "desktop.ini"}  # left by file managers
 
@@ -30,7 +31,7 @@ def _require_free(folder: Path) -> None:
         raise Error(f"{folder} is a file; choose a new or empty folder")
     known = set(_DEBRIS)
     with suppress(Error):
-        known |= {manifest.MANIFEST, *manifest.read(folder).files}
+        known |= {manifest.MANIFEST, *read_manifest(folder).files}
     others = sorted(entry.name for entry in folder.iterdir() if entry.name not in known)
     if others:
         raise Error(f"{folder} holds something else ({others[0]}); choose a new or empty folder")

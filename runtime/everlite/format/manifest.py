@@ -5,10 +5,9 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from everlite.common import files, records
-from everlite.common.errors import Error, NewerFormatError
+from everlite.common import files
 from everlite.common.records import require
 from everlite.format.gpu import GpuGraphs
 from everlite.format.layout import DRAFTER, CacheLayout, Drafter, Signature
@@ -137,18 +136,35 @@ class Contents:
     model_type: str
     options: dict[str, str]
     files: dict[str, File]
+    fused: Fused | None = None
     direct: Fused | None = None
+    tables: list[Span] | None = None  # parts of the graph's file from which a step reads only a few rows
 
     def __post_init__(self) -> None:
         has_tokenizer = TOKENIZER in self.files or PIECES in self.files
         require(GRAPH in self.files and has_tokenizer, f"it must list {GRAPH} and {TOKENIZER}")
         for name in self.files:
             require(name[:1].isalnum() and not set(name) & set("/\\:\0"), f"{name!r} points outside the bundle")
+        require(all(span.stop <= self.files[GRAPH].size for span in self.tables or []), "a table is outside the graph")
 
     @property
     def resident_bytes(self) -> int:
         """Of the weights that steps need in memory."""
-        return self.files[GRAPH].size
+        return self.files[GRAPH].size - sum(table.stop - table.start for table in self.tables or [])
+
+    @property
+    def portable_signatures(self) -> list[str]:
+        """Those that run where our kernels do not."""
+        raise NotImplementedError
+
+    @property
+    def states(self) -> list[KVSpec]:
+        """Those that the attention kernel reads, in the order that the fused signatures number them."""
+        return []
+
+    def summary(self) -> dict[str, Any]:
+        """Its own fields of `BundleInfo`: at least `kind`, `layers` and `vocabulary`."""
+        raise NotImplementedError
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n", newline="\n")
@@ -171,12 +187,10 @@ class Manifest(Contents):
     captures: list[int] | None = None  # the layers whose outputs each step returns
     drafter: Drafter | None = None
     static: StaticGraph | None = None  # in place of `signatures`, for another exporter's graph
-    fused: Fused | None = None
     learnt_positions: bool = False  # format 2: a step also takes `positions`, and no token can be evicted
     recurrence: Recurrence | None = None  # format 2
     portable_rows: int | None = None  # format 2: the most that a step of built-in operators should have, for its memory
     layers: int | None = None  # of the model; None if each has a layer of the cache
-    tables: list[Span] | None = None  # parts of the graph's file from which a step reads only a few rows
     gpu: GpuGraphs | None = None
 
     def __post_init__(self) -> None:
@@ -195,7 +209,6 @@ class Manifest(Contents):
         suppressed = [*(self.suppress_tokens or []), *(self.begin_suppress_tokens or [])]
         require(all(0 <= token < self.vocabulary for token in suppressed), "a suppressed token is out of range")
         require(captures <= self.depth, "there are more captures than layers")
-        require(all(span.stop <= self.files[GRAPH].size for span in self.tables or []), "a table is outside the graph")
         if self.static:
             require([spec.window for spec in self.states] == [None], "a static graph has neither windows nor a drafter")
             require(not self.recurrence, "a static graph declares its own recurrent state")
@@ -218,8 +231,21 @@ class Manifest(Contents):
         require(tables <= self.files.keys(), "it must list the drafter's tables")
 
     @property
-    def resident_bytes(self) -> int:
-        return super().resident_bytes - sum(table.stop - table.start for table in self.tables or [])
+    def portable_signatures(self) -> list[str]:
+        return [*self.signatures, HEAD, *["draft"] * bool(self.drafter)]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "layers": self.depth,
+            "vocabulary": self.vocabulary,
+            "max_context": self.max_context,
+            "stop_tokens": self.stop_tokens,
+            "sampling": vars(self.sampling),
+            "chat": TEMPLATE in self.files,
+            "drafter": bool(self.drafter),
+            "gpu": bool(self.gpu or self.static),
+        }
 
     @property
     def identity(self) -> str:
@@ -288,6 +314,19 @@ class SpeechManifest(Contents):
         require(all(0 <= prompt < (self.prompts or 1) <= 1 << 14 for prompt in prompts), "a prompt is out of range")
 
     @property
+    def portable_signatures(self) -> list[str]:
+        return [*(f"encode_{frames}" for frames in self.chunk_sizes), PREDICT, JOINT]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "layers": self.layers,
+            "vocabulary": self.vocabulary,
+            "lookaheads": self.lookaheads,
+            "languages": sorted(self.languages),
+        }
+
+    @property
     def chunk_sizes(self) -> list[int]:
         """In frames. Each has a signature of the encoder."""
         return sorted({self.wide, *(lookahead + 1 for lookahead in self.lookaheads)})
@@ -305,20 +344,3 @@ class SpeechManifest(Contents):
             RecurrentSpec("convolution", (self.layers, self.kernel - 1, self.width)),
             RecurrentSpec("predictor", (1, 2 * self.decoder_layers * self.decoder_width)),
         ]
-
-
-def read(folder: Path) -> Manifest | SpeechManifest:
-    path = folder / MANIFEST
-    data = records.read_json(path)
-    version = data.get("format_version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise NewerFormatError(
-            f"{folder} has format {version}, and this everlite reads up to {FORMAT_VERSION}; upgrade everlite"
-        )
-    try:
-        require(version in range(1, FORMAT_VERSION + 1), "it has no known format_version")
-        if data.get("kind") == "speech":
-            return records.build(SpeechManifest, data, "manifest")
-        return records.build(Manifest, data, "manifest")
-    except ValueError as error:
-        raise Error(f"{path} is damaged ({error}); export the model again") from None

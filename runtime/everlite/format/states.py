@@ -56,6 +56,11 @@ def kv_states(cache: CacheLayout, prefix: str) -> list[KVSpec]:
     ]
 
 
+def uncached_states(layout: CacheLayout) -> list[KVSpec]:
+    """For an encoder's attention. Nothing outlives a layer, so all the layers of a form use the rows of one."""
+    return [dataclasses.replace(spec, layers=[0], rotaries=[None]) for spec in kv_states(layout, "")]
+
+
 @dataclass(frozen=True)
 class Eviction:
     dropped: int  # tokens in all

@@ -1,16 +1,17 @@
 """Opens a bundle's tokenizer, whichever kind it is."""
 
 import warnings
+from typing import Any
 
 from everlite.common.errors import Error
 from everlite.common.text_files import decode_utf8
 from everlite.format.bundle import Bundle
-from everlite.format.manifest import PIECES, TEMPLATE, TOKENIZER, Manifest, SpeechManifest
+from everlite.format.manifest import PIECES, TEMPLATE, TOKENIZER, Manifest
 from everlite.text.pieces import PieceTokenizer
 from everlite.text.tokenizer import Tokenizer
 
 
-def _text(bundle: Bundle[Manifest] | Bundle[SpeechManifest], name: str) -> str | None:
+def _text(bundle: Bundle[Any], name: str) -> str | None:
     if name not in bundle.manifest.files:
         return None
     content = bundle.open(name).read()
@@ -21,10 +22,10 @@ def _text(bundle: Bundle[Manifest] | Bundle[SpeechManifest], name: str) -> str |
         return content.decode("utf-8-sig", "replace")
 
 
-def open_tokenizer(bundle: Bundle[Manifest] | Bundle[SpeechManifest]) -> Tokenizer:
+def open_tokenizer(bundle: Bundle[Any]) -> Tokenizer:
     manifest = bundle.manifest
     source = _text(bundle, TOKENIZER)
-    if isinstance(manifest, SpeechManifest):
+    if not isinstance(manifest, Manifest):
         return Tokenizer(source or "", None, {}, manifest.vocabulary)
     template = _text(bundle, TEMPLATE)
     start = None

@@ -177,7 +177,7 @@ class Tokenizer:
                 part = part.lstrip()
             if after and self._specials[after][1].lstrip:
                 part = part.rstrip()
-            ids += self._encode_plain(part.replace(_QUOTE + "0", "").replace(_QUOTE + "1", _QUOTE))
+            ids += self.encode_plain(part.replace(_QUOTE + "0", "").replace(_QUOTE + "1", _QUOTE))
             if after:
                 ids.append(self._specials[after][0])
         return self._started(ids)
@@ -221,7 +221,8 @@ class Tokenizer:
         backend.encode_special_tokens = True
         return backend
 
-    def _encode_plain(self, text: str) -> list[int]:
+    def encode_plain(self, text: str) -> list[int]:
+        """Text that spells a special token stays text."""
         if hasattr(self._backend, "encode_special_tokens"):
             return list(self._plain_backend.encode(_checked(text), add_special_tokens=False).ids)
         return list(self._backend.encode(_checked(text), add_special_tokens=False, encode_special_tokens=True).ids)
