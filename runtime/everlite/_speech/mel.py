@@ -38,13 +38,18 @@ def _hann_window(size: int) -> Array:
     return np.hanning(size)
 
 
+def mel_power(frames: Array, settings: MelSettings) -> Array:
+    """[frames, bins], of windowed frames, in their precision."""
+    spectra = np.fft.rfft(frames, settings.fft)
+    power = spectra.real**2 + spectra.imag**2
+    bins, weights, runs = _filters(settings)
+    return np.asarray(np.add.reduceat(power[:, bins] * weights.astype(power.dtype), runs, axis=1))
+
+
 def _log_mel(samples: Array, settings: MelSettings) -> Array:
     """[frames, bins], for each window that fits."""
     frames = np.lib.stride_tricks.sliding_window_view(samples, settings.window)[::HOP]
-    spectra = np.fft.rfft(frames * _hann_window(settings.window), settings.fft)
-    power = spectra.real**2 + spectra.imag**2
-    bins, weights, runs = _filters(settings)
-    return np.asarray(np.log(np.add.reduceat(power[:, bins] * weights, runs, axis=1) + FLOOR))
+    return np.asarray(np.log(mel_power(frames * _hann_window(settings.window), settings) + FLOOR))
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,12 @@ from everlite._speech.stream import SpeechStream
 from everlite._speech.transcriber import Transcriber
 from everlite._speech.transcript import Transcript
 from everlite._speech.transducing import TransducerRecogniser
+from everlite._speech.whisper.recogniser import WhisperRecogniser
 from everlite.common import checks
 from everlite.common.errors import Error
 from everlite.format.bundle import Bundle, PathLike
 from everlite.format.manifest import RATE
+from everlite.format.seq2seq import Seq2SeqManifest
 from everlite.text.opening import open_tokenizer
 
 Speakers = PathLike | Sequence[str] | ArrayLike
@@ -40,9 +42,11 @@ class SpeechModel:
         self.threads = threads
         self.tokenizer = open_tokenizer(bundle)
         self.detector = Detector.open(bundle)  # of voice activity; not public
-        self._recogniser: Recogniser = TransducerRecogniser(
-            bundle, self.tokenizer, self.detector, lookahead, threads, backend
-        )
+        self._recogniser: Recogniser
+        if isinstance(bundle.manifest, Seq2SeqManifest):
+            self._recogniser = WhisperRecogniser(bundle, self.tokenizer, self.detector, lookahead, threads)
+        else:
+            self._recogniser = TransducerRecogniser(bundle, self.tokenizer, self.detector, lookahead, threads, backend)
         self.languages = self._recogniser.languages
         self.lookahead = self._recogniser.lookahead
         self.takes_prompt = self._recogniser.takes_prompt

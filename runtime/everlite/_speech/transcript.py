@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from everlite._speech.writer import Writer
 from everlite.format.manifest import FRAME_SECONDS
 
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese: a token is a word
+UNSPACED = re.compile("[\u0e00-\u0eff\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")  # Thai to Chinese: a token is a word
 _SENTENCE_ENDS = tuple(".?!\u3002\uff1f\uff01")
 _PAUSE_SECONDS = 1.0
 _LONGEST_SEGMENT = 84  # characters: two lines of a subtitle
@@ -17,7 +17,7 @@ _LONGEST_SEGMENT = 84  # characters: two lines of a subtitle
 
 @dataclass(frozen=True)
 class Span:
-    """A word or a segment. Its seconds tell when the model wrote it, which is a little after it was said."""
+    """A word or a segment. A transducer's seconds tell when it wrote it, which is a little after it was said."""
 
     text: str
     start: float
@@ -38,7 +38,7 @@ class Transcript:
 
 
 class _Group(NamedTuple):
-    """A word or a segment, in frames."""
+    """A word, in frames."""
 
     text: str  # with the space before it
     first: int
@@ -61,28 +61,29 @@ def _start(frame: int, seconds: float) -> float:
 def _words(pieces: list[tuple[str, int]]) -> list[_Group]:
     words: list[_Group] = []
     for text, frame in pieces:
-        if not words or text.startswith(" ") or _UNSPACED.match(text):
+        if not words or text.startswith(" ") or UNSPACED.match(text):
             words.append(_Group(text, frame, frame))
         else:
             words[-1] = words[-1].joined(text, frame)
     return words
 
 
-def _segments(words: list[_Group]) -> list[_Group]:
+def segments_of(words: list[Span]) -> list[Span]:
+    """Each word's text has the space before it. A segment ends with a sentence, at a pause, or when it is long."""
     segments = words[:1]
     for word in words[1:]:
         segment = segments[-1]
-        paused = _seconds(word.first - segment.last - 1) >= _PAUSE_SECONDS
+        paused = round(word.start - segment.end, 2) >= _PAUSE_SECONDS
         if paused or segment.text.endswith(_SENTENCE_ENDS) or len(segment.text + word.text) > _LONGEST_SEGMENT:
             segments.append(word)
         else:
-            segments[-1] = segment.joined(word.text, word.last)
-    return segments
+            segments[-1] = replace(segment, text=segment.text + word.text, end=word.end)
+    return [replace(segment, text=segment.text.strip()) for segment in segments]
 
 
 def _span(group: _Group, speaker: str | None, seconds: float) -> Span:
     end = min(_seconds(group.last + 1), seconds)
-    return Span(group.text.strip(), _start(group.first, seconds), end, speaker)
+    return Span(group.text, _start(group.first, seconds), end, speaker)
 
 
 def transcript(writers: Mapping[str | None, Writer], seconds: float) -> Transcript:
@@ -92,10 +93,10 @@ def transcript(writers: Mapping[str | None, Writer], seconds: float) -> Transcri
     segments = []
     language = None
     for speaker, writer in writers.items():
-        groups = _words(writer.pieces.items())
+        spans = [_span(word, speaker, seconds) for word in _words(writer.pieces.items())]
         timed_tokens += writer.tokens.items()
-        words += [_span(word, speaker, seconds) for word in groups]
-        segments += [_span(segment, speaker, seconds) for segment in _segments(groups)]
+        words += [replace(span, text=span.text.strip()) for span in spans]
+        segments += segments_of(spans)
         language = language or writer.language
     timed_tokens.sort(key=lambda pair: pair[1])
     words.sort(key=lambda span: span.start)
