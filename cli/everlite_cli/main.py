@@ -20,6 +20,7 @@ COMMANDS = {
     "export": "turn a Hugging Face checkpoint into a bundle",
     "serve": "serve models over the OpenAI API, with a chat page",
     "transcribe": "turn speech into text: files, standard input or the microphone",
+    "embed": "turn texts into vectors, for search",
     "bench": "measure prefill and decode speed",
     "eval": "measure perplexity, and KL divergence from a reference",
     "train-drafter": "train a DFlash drafter for a model",

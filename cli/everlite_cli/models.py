@@ -13,7 +13,11 @@ import everlite_export
 from everlite.common import home
 
 _DRAFTS = ("auto", "off", "ngram", "dflash")
-_COMMAND_FOR_KIND = {"text": "run", "speech": "transcribe"}
+_USES = {
+    "text": "a text model; use `everlite run`",
+    "speech": "a speech model; use `everlite transcribe`",
+    "embedding": "an embedding model; use `everlite embed`",
+}
 
 
 def define_loading(values: flags.FlagValues) -> None:
@@ -106,7 +110,7 @@ def of_kind(
     bundle = resolve(model, tokenizer, revision, device)
     found = everlite.describe_bundle(bundle).kind
     if found != kind:
-        raise everlite.Error(f"{model} is a {found} model; use `everlite {_COMMAND_FOR_KIND[found]}`")
+        raise everlite.Error(f"{model} is {_USES[found]}")
     return bundle
 
 
@@ -120,6 +124,12 @@ def load(model: str, values: flags.FlagValues, **changes: Any) -> everlite.Model
     loaded: everlite.Model = everlite.load(bundle, **settings)
     _mention_faster_export(loaded.path)
     return loaded
+
+
+def load_embedding(bundle: Path, **settings: Any) -> everlite.EmbeddingModel:
+    model: object = everlite.load(bundle, **settings)
+    assert isinstance(model, everlite.EmbeddingModel)
+    return model
 
 
 def _mention_faster_export(folder: Path) -> None:

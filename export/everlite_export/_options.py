@@ -14,6 +14,7 @@ from everlite.common.fingerprints import fingerprint
 from everlite.format.bundle import PathLike
 from everlite.format.destination import short_name
 from everlite_export._checkpoint.source import Source
+from everlite_export._notices import warn
 
 WEIGHTS = ("float32", "int8", "int4")
 CACHES = ("float32", "int8")
@@ -79,6 +80,16 @@ class Options:
             tuple(sorted({_one_of("drafter_without", part, DRAFTER_PARTS) for part in parts})),
             device=_one_of("device", device, DEVICES),
         )
+
+    def require_plain(self, name: str, kind: str) -> None:
+        """For a model that is not a text model. `kind` has its article."""
+        # int4 asks for calibration by default, so there only a text of the user's is a mistake.
+        calibrates = isinstance(self.calibrate, Path) or (self.calibrate and self.weights != "int4")
+        for option, given in {"calibrate": calibrates, "lora": self.lora, "drafter": self.drafter}.items():
+            if given:
+                raise Error(f"{name} is {kind} model, and {option} is for text models")
+        if self.device == "gpu":
+            warn(f"{name} is {kind} model, so it is exported for the CPU alone")
 
     def variant(self, revision: str | None) -> str:
         """Tells this export from the same checkpoint's others in EVERLITE_HOME. Defaults go unsaid."""

@@ -15,9 +15,10 @@ from everlite.text import settings as text
 from everlite_export import _calibration_text, _trial, _writing, nn
 from everlite_export._checkpoint.config import read_config
 from everlite_export._checkpoint.names import text_name
-from everlite_export._checkpoint.source import Source
+from everlite_export._checkpoint.source import MODULES, Source
 from everlite_export._checkpoint.tensors import AnyTensors, TensorFiles
-from everlite_export._families import FAMILIES, build_network, dflash
+from everlite_export._embedding_pipeline import is_embedding_model, write_embedding
+from everlite_export._families import ENCODERS, FAMILIES, build_network, dflash
 from everlite_export._ops import ordered
 from everlite_export._options import Options
 from everlite_export._passes import basis, fold, quantize
@@ -46,8 +47,10 @@ class Described:
 
 
 def describe(source: Source, lora: Source | None = None) -> Described:
-    config = read_config(source, text.FILES)
-    model_type = config.choice("model_type", [*FAMILIES, *SPEECH_TYPES])
+    config = read_config(source, [*text.FILES, MODULES])
+    if is_embedding_model(source, config):
+        raise Error(f"{source.name} is an embedding model, and this is for text models")
+    model_type = config.choice("model_type", FAMILIES | ENCODERS | SPEECH_TYPES)
     if model_type in SPEECH_TYPES:
         raise Error(f"{source.name} is a speech model, and this is for text models")
 
@@ -67,9 +70,12 @@ def describe(source: Source, lora: Source | None = None) -> Described:
 
 def write_bundle(source: Source, options: Options, folder: Path) -> None:
     """`folder` is empty, and the folder above it is scratch space."""
-    config = read_config(source)
+    config = read_config(source, [MODULES])
     if str(config.get("model_type")) in SPEECH_TYPES:
         write_speech(source, config, options, folder)
+        return
+    if is_embedding_model(source, config):
+        write_embedding(source, config, options, folder)
         return
     described = describe(source, options.lora)
     if options.drafter:

@@ -9,6 +9,7 @@ import everlite
 from everlite import Error
 from everlite.common import machine
 from everlite.format.bundle import Bundle, open_bundle
+from everlite.format.embedding import EmbeddingManifest
 from everlite.format.manifest import GRAPH, HOP, Manifest
 
 _CONTEXT = 8  # tokens
@@ -30,6 +31,12 @@ def _try_text(bundle: Bundle[Manifest]) -> None:
                 model.generate(ids[:1], context // 2, draft="dflash", ignore_stop_tokens=True)
 
 
+def _try_embedding(bundle: Bundle[EmbeddingManifest]) -> None:
+    with everlite.load(bundle.folder) as model, machine.releasing_pages((bundle.folder / GRAPH).stat()):
+        if not np.isfinite(model.embed(["a"], prompt="")).all():
+            raise Error(f"the exported graph of {bundle.manifest.source} gives vectors that are not finite")
+
+
 def try_out(folder: Path) -> None:
     bundle = open_bundle(folder)
     bundle.note_checked()  # saves hashing again, and has the packed weights pruned if this folder never lands
@@ -41,6 +48,9 @@ def try_out(folder: Path) -> None:
         return
     if isinstance(bundle.manifest, Manifest):
         _try_text(Bundle(folder, bundle.manifest))
+        return
+    if isinstance(bundle.manifest, EmbeddingManifest):
+        _try_embedding(Bundle(folder, bundle.manifest))
         return
     with everlite.load(folder, lookahead=None) as model, machine.releasing_pages((folder / GRAPH).stat()):
         model.transcribe(np.zeros(HOP), skip_silence=False)

@@ -10,6 +10,7 @@ from everlite._api.session import Session
 from everlite._api.stream import Stream
 from everlite._audio.reading import Audio, open_audio
 from everlite._chat.reader import ToolCall
+from everlite._embedding.model import EmbeddingModel
 from everlite._engine.status import Status
 from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream
@@ -30,6 +31,7 @@ __all__ = [
     "Chunk",
     "ContextFullError",
     "ContextWarning",
+    "EmbeddingModel",
     "Error",
     "Logprobs",
     "Model",

@@ -19,7 +19,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     for name in everlite.list_bundles():
         try:
             info = everlite.describe_bundle(name)
-            rows.append({"name": name, "model_type": info.model_type, "megabytes": round(info.size / 1e6, 1)})
+            megabytes = round(info.size / 1e6, 1)
+            rows.append({"name": name, "model_type": info.model_type, "megabytes": megabytes, "kind": info.kind})
         except everlite.Error as error:
             print(f"everlite: {name}: {error}", file=sys.stderr)
     if not rows and not values.json:

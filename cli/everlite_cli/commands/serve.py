@@ -65,10 +65,15 @@ def _memory(values: flags.FlagValues) -> int:
 
 def _load(
     name: str, values: flags.FlagValues, draft: str | everlite.Model, stack: ExitStack
-) -> everlite.Model | everlite.SpeechModel:
+) -> everlite.Model | everlite.SpeechModel | everlite.EmbeddingModel:
     """The model lives as long as `stack`."""
     bundle = models.resolve(name, values.tokenizer, values.revision, values.device)
-    if everlite.describe_bundle(bundle).kind == "speech":  # always on the CPU
+    info = everlite.describe_bundle(bundle)
+    if info.kind == "embedding":  # on the CPU; --context may be meant for a text model beside it
+        settings = {name: values[name].value for name in ("threads", "max_sessions", "queue")}
+        context = values.context and min(values.context, info.max_context)
+        return stack.enter_context(models.load_embedding(bundle, context=context, **settings))
+    if info.kind == "speech":  # always on the CPU
         speech = stack.enter_context(everlite.load(bundle, lookahead=values.lookahead, threads=values.threads))
         speech.prepare()
         return speech

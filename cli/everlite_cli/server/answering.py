@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -16,6 +17,23 @@ KEEP_ALIVE_SECONDS = 2.0
 CLIENT_LEFT = 499  # only ever counted, never sent
 MAX_HELD_BYTES = 128 << 20
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+async def while_wanted(work: "asyncio.Task[Any]", receive: Receive) -> bool:
+    """Waits for the work. False if the client left, which cancels it."""
+
+    async def client_leaves() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    watch = asyncio.create_task(client_leaves())
+    try:
+        done, _ = await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*done)  # raises what they failed with
+        return work in done
+    finally:
+        work.cancel()
+        watch.cancel()
 
 
 class Held:
@@ -71,21 +89,9 @@ class Answering(Response):
             self._on_end(self._status)
 
     async def _run_while_wanted(self, receive: Receive) -> bool:
-        """False if the client left."""
-
-        async def client_leaves() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        work = asyncio.create_task(self._run_all())
-        watch = asyncio.create_task(client_leaves())
         try:
-            done, _ = await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
-            await asyncio.gather(*done)  # raises what they failed with
-            return work in done
+            return await while_wanted(asyncio.create_task(self._run_all()), receive)
         finally:
-            work.cancel()
-            watch.cancel()
             for choice in self._reply.choices:
                 choice.close()
 

@@ -22,6 +22,7 @@ from everlite_cli.server import bodies, metrics
 from everlite_cli.server.answering import CLIENT_LEFT
 from everlite_cli.server.catalog import Catalog, Models
 from everlite_cli.server.deadlines import Deadlines, Stopping
+from everlite_cli.server.embeddings import EmbeddingRoute
 from everlite_cli.server.errors import ApiError
 from everlite_cli.server.generating import TextRoutes
 from everlite_cli.server.guard import Guard
@@ -39,6 +40,7 @@ class _Api:
         self._places = Places(MAX_TRANSCRIPTIONS)
         self._metrics = metrics.Metrics(catalog.models)
         self.text = TextRoutes(catalog, self._metrics, store, default_limit, draft)
+        self.embeddings = EmbeddingRoute(catalog, self._metrics)
 
     async def transcriptions(self, _: Request) -> Response:
         return Transcribing(self._catalog.speech, self._places)
@@ -112,6 +114,7 @@ def build(
         Route("/v1/responses/{id}", api.text.stored_response, methods=["GET", "DELETE"]),
         Route("/v1/messages", api.text.messages, methods=["POST"]),
         Route("/v1/messages/count_tokens", api.text.count_tokens, methods=["POST"]),
+        Route("/v1/embeddings", api.embeddings.answer, methods=["POST"]),
         Route("/tokenize", api.text.tokenize, methods=["POST"]),
         Route("/detokenize", api.text.detokenize, methods=["POST"]),
         Route("/tokenizer_info", api.text.tokenizer_info),

@@ -9,7 +9,7 @@ from everlite.common import home
 from everlite_cli.server.bodies import Json
 from everlite_cli.server.errors import ApiError
 
-Models = Mapping[str, everlite.Model | everlite.SpeechModel]
+Models = Mapping[str, everlite.Model | everlite.SpeechModel | everlite.EmbeddingModel]
 M = TypeVar("M")
 
 
@@ -19,6 +19,7 @@ class Catalog:
         self.models = models
         self._text = {name: model for name, model in models.items() if isinstance(model, everlite.Model)}
         self._speech = {name: model for name, model in models.items() if isinstance(model, everlite.SpeechModel)}
+        self._embedding = {name: model for name, model in models.items() if isinstance(model, everlite.EmbeddingModel)}
         self._aliases = aliases
         self._by_folder = {model.path.resolve(): name for name, model in models.items()}
         self._started = int(time.time())
@@ -32,7 +33,8 @@ class Catalog:
     def _find(self, wanted: str | None, among: Mapping[str, M]) -> tuple[str, M]:
         name = self._known(wanted or "")
         if name and name not in among:
-            raise ApiError(400, f"{wanted} is a {self._kind(name)} model, which this route cannot use", "model")
+            article = "an" if name in self._embedding else "a"
+            raise ApiError(400, f"{wanted} is {article} {self._kind(name)} model, which this route cannot use", "model")
         if not name and len(among) != 1:
             message = f"there is no model {wanted!r:.100}; for this route the server has {', '.join(among) or 'none'}"
             raise ApiError(404, message, "model", "model_not_found")
@@ -45,7 +47,12 @@ class Catalog:
     def speech(self, wanted: str | None) -> everlite.SpeechModel:
         return self._find(wanted, self._speech)[1]
 
+    def embedding(self, wanted: str | None) -> tuple[str, everlite.EmbeddingModel]:
+        return self._find(wanted, self._embedding)
+
     def _kind(self, name: str) -> str:
+        if name in self._embedding:
+            return "embedding"
         return "text" if name in self._text else "speech"
 
     def card(self, wanted: str) -> Json:

@@ -14,11 +14,13 @@ from everlite.text import settings
 
 CONFIG = "config.json"
 PROCESSOR = "processor_config.json"
+MODULES = "modules.json"  # of sentence-transformers
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
+_MODULE_FILES = ["*sentence_*.json", "[0-9]*/*"]
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _REVISION = re.compile(r"(?!.*\.\.)\w[^\s\\:*?\"<>|\0]{0,199}")
 _DEFAULT_BRANCH = "main"
@@ -57,7 +59,16 @@ class Source:
     @property
     def short_name(self) -> str:
         """For a folder, it changes when a file that an export reads does."""
-        return self._short_name([CONFIG, PROCESSOR, *self.weight_files()] if not self.on_hub else [])
+        if self.on_hub:
+            return self._short_name([])
+        return self._short_name([CONFIG, PROCESSOR, *self.weight_files(), *self._module_files()])
+
+    def _module_files(self) -> list[str]:
+        folder = self.fetch([])
+        if not self.has(MODULES):
+            return []
+        paths = sorted(path for pattern in _MODULE_FILES for path in folder.glob(pattern))
+        return [MODULES, *(str(path.relative_to(folder)) for path in paths)]
 
     @property
     def adapter_name(self) -> str:

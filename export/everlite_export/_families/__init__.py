@@ -5,6 +5,7 @@ from collections.abc import Callable
 from everlite import Error
 from everlite_export import nn
 from everlite_export._families import (
+    bert,
     gemma3,
     gemma3n,
     gemma4,
@@ -52,6 +53,14 @@ BUILT_IN: dict[str, Family] = {
     "smollm3": smollm3.build,
 }
 FAMILIES = dict(BUILT_IN)  # and those of `register_family`
+
+ENCODERS: dict[str, Callable[[nn.Builder, nn.Config], nn.EncoderNetwork]] = {
+    "bert": bert.build,
+    "roberta": bert.build_roberta,
+    "xlm-roberta": bert.build_roberta,
+    "qwen3": qwen3.build_encoder,
+    "gemma3_text": gemma3.build_encoder,
+}
 
 
 def build_network(model_type: str, builder: nn.Builder, config: nn.Config) -> nn.TextNetwork:

@@ -1,6 +1,7 @@
 """Gemma 3 text: sliding and global layers with their own rotary bases, and norms on both sides of each sublayer."""
 
 import functools
+from collections.abc import Callable
 
 from everlite_export import nn
 
@@ -29,12 +30,32 @@ def rotary_options(c: nn.Config) -> list[nn.Config]:
 
 def build(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
     s = nn.sizes(c, "hidden_activation", **_DEFAULTS)
+    cap = c.optional_number("final_logit_softcapping")
+    logits = m.head(_hidden_states(m, c, s, nn.window(c), m.attend), "lm_head", s.tie_word_embeddings)
+    return m.finish(m.softcap(logits, cap), s.max_position)
+
+
+def build_encoder(m: nn.Builder, c: nn.Config) -> nn.EncoderNetwork:
+    """EmbeddingGemma. A row of a sliding layer sees half the window on each side."""
+    s = nn.sizes(c, "hidden_activation", **_DEFAULTS)
+    c.ignore("final_logit_softcapping")
+    window = nn.window(c)
+    if c.flag("use_bidirectional_attention"):
+        x = _hidden_states(m, c, s, window and window // 2 + 1, m.attend_all)
+    else:
+        x = _hidden_states(m, c, s, window, m.attend)
+    m.leave_out("lm_head.*")
+    return m.finish_encoder(x, s.max_position)
+
+
+def _hidden_states(
+    m: nn.Builder, c: nn.Config, s: nn.Sizes, window_size: int | None, attend: Callable[..., nn.Node]
+) -> nn.Node:
     period = c.integer("sliding_window_pattern", 6)
-    windows = nn.windows(c, nn.window(c), [(i + 1) % period > 0 for i in range(s.num_layers)])
+    windows = nn.windows(c, window_size, [(i + 1) % period > 0 for i in range(s.num_layers)])
     sliding, full = (nn.rotary_from_options(options, s.head_dim, s.max_position) for options in rotary_options(c))
     scale = c.number("query_pre_attn_scalar", 256) ** -0.5
     attention_bias = c.flag("attention_bias")
-    cap = c.optional_number("final_logit_softcapping")
     c.warn_of_unread()
 
     norm = functools.partial(m.rms_norm, eps=s.eps, offset=1)
@@ -44,11 +65,10 @@ def build(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
         q, k, v = nn.qkv(m, s, norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn", attention_bias)
         q = m.rope(norm(q, f"{layer}.self_attn.q_norm", size=s.head_dim), rotary, s.head_dim)
         k = m.rope(norm(k, f"{layer}.self_attn.k_norm", size=s.head_dim), rotary, s.head_dim)
-        h = m.attend(q, k, v, s.head_dim, scale, window)
+        h = attend(q, k, v, s.head_dim, scale, window)
         h = m.linear(h, f"{layer}.self_attn.o_proj", s.hidden_size, attention_bias)
         x += norm(h, f"{layer}.post_attention_layernorm")
         h = nn.gated_mlp(m, s, norm(x, f"{layer}.pre_feedforward_layernorm"), f"{layer}.mlp")
         x += norm(h, f"{layer}.post_feedforward_layernorm")
         m.end_layer(x)
-    logits = m.head(norm(x, "model.norm"), "lm_head", s.tie_word_embeddings)
-    return m.finish(m.softcap(logits, cap), s.max_position)
+    return norm(x, "model.norm")

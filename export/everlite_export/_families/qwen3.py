@@ -8,12 +8,24 @@ from everlite_export._families.qwen2 import DEFAULTS, qwen_windows
 
 def build(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
     s = nn.sizes(c, head_dim=128, **DEFAULTS)
+    return nn.finish(m, s, _dense_layers(m, c, s))
+
+
+def build_encoder(m: nn.Builder, c: nn.Config) -> nn.EncoderNetwork:
+    """Qwen3-Embedding, which stays causal."""
+    s = nn.sizes(c, head_dim=128, **DEFAULTS)
+    x = m.rms_norm(_dense_layers(m, c, s), "model.norm", s.eps)
+    m.leave_out("lm_head.*")
+    return m.finish_encoder(x, s.max_position)
+
+
+def _dense_layers(m: nn.Builder, c: nn.Config, s: nn.Sizes) -> nn.Node:
     return build_layers(m, c, s, qwen_windows(c, s.num_layers), lambda h, name, _: nn.gated_mlp(m, s, h, name))
 
 
 def build_layers(
     m: nn.Builder, c: nn.Config, s: nn.Sizes, windows: list[int | None], mlp: Callable[[nn.Node, str, int], nn.Node]
-) -> nn.TextNetwork:
+) -> nn.Node:
     """`mlp` takes the normalised rows, the module's name and the layer's index."""
     rotary = nn.rotary(c, s.head_dim, s.max_position)
     attention_bias = c.flag("attention_bias")
@@ -30,4 +42,4 @@ def build_layers(
         h = m.rms_norm(x, f"{layer}.post_attention_layernorm", s.eps)
         x += mlp(h, f"{layer}.mlp", index)
         m.end_layer(x)
-    return nn.finish(m, s, x)
+    return x

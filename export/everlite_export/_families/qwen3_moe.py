@@ -22,4 +22,4 @@ def build(m: nn.Builder, c: nn.Config) -> nn.TextNetwork:
             return nn.gated_mlp(m, s, h, name)
         return nn.experts(m, h, m.linear(h, f"{name}.gate", count), name, size, s.activation, routing)
 
-    return qwen3.build_layers(m, c, s, [window] * s.num_layers, mlp)
+    return nn.finish(m, s, qwen3.build_layers(m, c, s, [window] * s.num_layers, mlp))

@@ -8,6 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from everlite.format.embedding import Positions
 from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._ops.attention import AttendContext
 from everlite_export._ops.linear import Embed, Linear
@@ -114,6 +115,20 @@ class Seq2SeqNetwork(Network):
 
     def roots(self) -> list[Node]:
         return [*self.encoder.values(), *self.cross.values(), *self.decoder.values(), *self.head.values()]
+
+
+@dataclass(kw_only=True, repr=False)
+class EncoderNetwork(Network):
+    """An embedding model. The runtime pools each text's `states`, and `vectors` follow from what that gives."""
+
+    states: Node
+    vectors: Node | None = None
+    vocabulary: int
+    max_position: int  # the most tokens in a text
+    positions: Positions | None
+
+    def roots(self) -> list[Node]:
+        return [self.states, *filter(None, [self.vectors])]
 
 
 @dataclass(kw_only=True, repr=False)

@@ -10,6 +10,7 @@ import numpy as np
 
 from everlite import Error
 from everlite.common.arrays import Array
+from everlite.format.embedding import Positions
 from everlite.format.layout import Rotary
 from everlite_export import _ops as ops
 from everlite_export._checkpoint.matrix import Matrix
@@ -17,7 +18,7 @@ from everlite_export._checkpoint.tensors import TensorFiles
 from everlite_export._notices import warn
 from everlite_export._ops import Node
 from everlite_export._ops.activation import FUNCTIONS
-from everlite_export._ops.network import POSITIONS, TOKENS, TextNetwork
+from everlite_export._ops.network import POSITIONS, TOKENS, EncoderNetwork, TextNetwork
 
 _MOST_TABLE_VALUES = 1 << 30  # in one tensor, since LiteRT finds a row with 32-bit arithmetic
 
@@ -248,6 +249,8 @@ class Builder:
             raise Error("a family must call end_layer with the output of each layer")
         if any(isinstance(node, ops.Stateful) for node in ops.ordered(logits, known=self._boundaries[-1:])):
             raise Error("the logits must follow from the last layer's output alone; call end_layer after each layer")
+        if any(isinstance(node, ops.AttendAll) for node in ops.ordered(logits)):
+            raise Error("a model that generates cannot see later tokens; use attend, and not attend_all")
         self._files.require_all_claimed()
         if self._files.skipped:
             warn(f"only the text model is exported; {len(self._files.skipped)} tensors of other parts are skipped")
@@ -257,4 +260,20 @@ class Builder:
             max_position=min([max_position, *self._position_limits]),
             embedding=self._embedding,
             head=self._head,
+        )
+
+    def finish_encoder(self, states: Node, max_position: int, padding_token: int | None = None) -> EncoderNetwork:
+        """The same, for an embedding model. With `padding_token`, learnt positions are counted as in RoBERTa."""
+        assert self._embedding
+        self._files.require_all_claimed()
+        positions = None
+        if self._position_limits:
+            positions = Positions(min(self._position_limits), padding_token)
+            max_position = min(max_position, positions.rows - positions.first)
+        return EncoderNetwork(
+            boundaries=self._boundaries,
+            states=ops.Output.of(states),
+            vocabulary=self._embedding.shape[0],
+            max_position=max_position,
+            positions=positions,
         )

@@ -9,12 +9,14 @@ from everlite._api.device import checked_device, open_on
 from everlite._api.engine import Engine, Limits
 from everlite._api.model import Model
 from everlite._backends.requirements import require_memory
+from everlite._embedding.model import EmbeddingModel
 from everlite._speech.model import SpeechModel
 from everlite._state.eviction import Rule
 from everlite.common import checks, machine
 from everlite.common.errors import Error
 from everlite.foreign import importing
 from everlite.format.bundle import Bundle, PathLike, open_bundle
+from everlite.format.embedding import EmbeddingManifest
 from everlite.format.layout import Rotary
 from everlite.format.manifest import Manifest, SpeechManifest
 from everlite.format.seq2seq import Seq2SeqManifest
@@ -56,7 +58,7 @@ def load(
     tokenizer: PathLike | None = None,
     rotary: Rotary | Sequence[Rotary | None] | None = None,
     device: str = "cpu",
-) -> Model | SpeechModel:
+) -> Model | SpeechModel | EmbeddingModel:
     """Loads a bundle, given its folder or its name in `list_bundles`, or another exporter's file.
 
     A session that holds `context` tokens makes room by dropping the `drop` oldest after the first `keep`. With
@@ -69,6 +71,8 @@ def load(
     runs on it, and otherwise the CPU.
 
     A speech model takes `threads`, and `lookahead`: the frames of 80 ms in a chunk, less one.
+
+    An embedding model takes `threads`, `max_sessions` and `queue`, and `context` to cut texts shorter than it must.
 
     A `.litertlm`, `.task` or `.tflite` file may take a `tokenizer`, as for `import_model`, and its `rotary` settings.
     Without those settings, each eviction reads the kept tokens again, and so drops half the context by default.
@@ -88,6 +92,14 @@ def load(
             raise Error(f"{manifest.source} is a speech model, and only text models run on the GPU")
         require_memory(manifest, 0)
         return SpeechModel(Bundle(found.folder, manifest), lookahead, threads)
+    max_sessions = checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS)
+    queue = checks.integer("queue", queue, 1)
+    if isinstance(manifest, EmbeddingManifest):
+        for name, given in {"the GPU": device == "gpu" or None, "lookahead": lookahead, "rotary": rotary}.items():
+            if given is not None:
+                raise Error(f"{manifest.source} is an embedding model, and {name} is not for those")
+        require_memory(manifest, 0)
+        return EmbeddingModel(Bundle(found.folder, manifest), context, threads, max_sessions, queue)
     assert isinstance(manifest, Manifest)
     if lookahead is not None:
         raise Error(f"{manifest.source} is a text model, so it has no look-ahead and cannot transcribe")
@@ -102,8 +114,8 @@ def load(
     limits = Limits(
         threads=threads,
         memory=checks.integer("memory", memory, 1),
-        max_sessions=checks.integer("max_sessions", max_sessions, 1, _MAX_SESSIONS),
-        queue=checks.integer("queue", queue, 1),
+        max_sessions=max_sessions,
+        queue=queue,
     )
     bundle = Bundle(found.folder, manifest)
     model = Model(Engine(bundle, open_on(device, bundle, rule, threads), rule, limits))

@@ -16,6 +16,7 @@ from everlite._engine.status import Status
 from everlite._tasks import results
 from everlite._tasks.results import Chunk, Result
 from everlite.common import checks
+from everlite.common.arrays import Array
 from everlite.common.errors import Error
 from everlite.format.bundle import PathLike
 from everlite.format.catalog import BUILT_IN
@@ -89,6 +90,11 @@ class Model(HasEngine):
 
     def transcribe(self, *_: object, **__: object) -> NoReturn:
         raise Error(f"{self._engine.manifest.source} is a text model, so it cannot transcribe")
+
+    def embed(self, *_: object, **__: object) -> Array:
+        raise Error(f"{self._engine.manifest.source} is a text model, so it cannot embed; load an embedding model")
+
+    aembed = embed
 
     def status(self) -> Status:
         """Waits for the current step to end."""

@@ -25,7 +25,7 @@ class BundleInfo:
     layers: int
     vocabulary: int
     # Of a text model:
-    max_context: int = 0
+    max_context: int = 0  # and of an embedding model
     stop_tokens: list[int] = field(default_factory=list)
     sampling: dict[str, float] = field(default_factory=dict)  # the checkpoint's defaults
     chat: bool = False  # whether it has a chat template
@@ -38,6 +38,9 @@ class BundleInfo:
     kernels: str = BUILT_IN  # the instruction set of those that would run on this machine
     products: str = "xnnpack"  # or "kernels": what would multiply by the weights here
     gpu: bool = False  # whether it has graphs that the GPU may take
+    # Of an embedding model:
+    width: int = 0  # of a vector
+    prompts: dict[str, str] = field(default_factory=dict)
 
 
 def describe(bundle: Bundle[Contents]) -> BundleInfo:

@@ -5,10 +5,16 @@ from pathlib import Path
 from everlite.common import records
 from everlite.common.errors import Error, NewerFormatError
 from everlite.common.records import require
+from everlite.format.embedding import EmbeddingManifest
 from everlite.format.manifest import FORMAT_VERSION, MANIFEST, Contents, Manifest, SpeechManifest
 from everlite.format.seq2seq import Seq2SeqManifest
 
-KINDS: dict[str, type[Contents]] = {"text": Manifest, "speech": SpeechManifest, "seq2seq": Seq2SeqManifest}
+KINDS: dict[str, type[Contents]] = {
+    "text": Manifest,
+    "speech": SpeechManifest,
+    "seq2seq": Seq2SeqManifest,
+    "embedding": EmbeddingManifest,
+}
 
 
 def read_manifest(folder: Path) -> Contents:

@@ -54,8 +54,7 @@ def read_text_settings(file: Path, vocabulary: int, overlay: Path | None = None)
         folders.append(overlay)
         if (overlay / TOKENIZER).is_file():
             file = overlay / TOKENIZER
-    if not file.is_file():
-        raise Error(f"the checkpoint has no {TOKENIZER}; save its tokenizer with transformers, which writes one")
+    _require_tokenizer(file)
 
     config = _tokenizer_config(folders, file.parent)
     special_tokens = config.special_tokens
@@ -89,6 +88,17 @@ def read_text_settings(file: Path, vocabulary: int, overlay: Path | None = None)
         suppress_tokens=_suppressed(generation, "suppress_tokens", vocabulary),
         begin_suppress_tokens=_suppressed(generation, "begin_suppress_tokens", vocabulary),
     )
+
+
+def read_tokenizer(folder: Path, vocabulary: int) -> tuple[Tokenizer, bytes]:
+    """For a model that generates nothing: the tokenizer alone, and its file for the bundle."""
+    _require_tokenizer(folder / TOKENIZER)
+    return _tokenizer(folder / TOKENIZER, _tokenizer_config([folder], folder), None, vocabulary)
+
+
+def _require_tokenizer(file: Path) -> None:
+    if not file.is_file():
+        raise Error(f"the checkpoint has no {TOKENIZER}; save its tokenizer with transformers, which writes one")
 
 
 def _tokenizer_config(folders: list[Path], tokenizer_folder: Path) -> TokenizerConfig:
