@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from everlite.format.detector import CONTEXT, FRAME, SIGNATURES, STATE_WIDTH
+from everlite.format.detector import CONTEXT, FRAME, SIGNATURES, STATE_ROWS, STATE_WIDTH
 from everlite_export import _ops as ops
 from everlite_export._families.silero import HIDDEN_SIZE, DetectorNetwork
 from everlite_export._targets.lowering import Lowering, State, Weights
@@ -28,14 +28,14 @@ def _signature(network: DetectorNetwork, weights: Weights, frames: int) -> Graph
     lowering = Lowering(SIGNATURES[frames], network, weights)
     g = lowering.graph
     (gates,) = _call(lowering, [network.gates], samples=g.input("samples", (frames, CONTEXT + FRAME)))
-    state = g.input("state", (1, STATE_WIDTH))
+    state = g.input("state", (STATE_ROWS, STATE_WIDTH))
     hidden = g.slice(state, 1, 0, HIDDEN_SIZE)
     cell = g.slice(state, 1, HIDDEN_SIZE)
     rows = []
     for frame in range(frames):
         row = g.slice(gates, 0, frame, frame + 1)
         hidden, cell = _call(lowering, [network.new_hidden, network.new_cell], gates=row, hidden=hidden, cell=cell)
-        rows.append(hidden)
+        rows.append(g.slice(hidden, 0, 0, 1))
     (probabilities,) = _call(lowering, [network.probability], hidden=g.concat(rows, 0))
     g.output("probabilities", probabilities)
     g.output("new_state", g.concat([hidden, cell], 1))
