@@ -128,6 +128,14 @@ def loudness(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def detecting(speech, loudness, tmp_path_factory):
+    """The bundle of `ears`, with that detector."""
+    checkpoint = speech().checkpoint
+    with detectors.using(loudness):
+        return everlite_export.export(checkpoint, tmp_path_factory.mktemp("detecting") / "b", "float32")
+
+
+@pytest.fixture(scope="session")
 def ears(speech):
     with everlite.load(speech().bundle, threads=1) as loaded:
         yield loaded

@@ -1,4 +1,7 @@
-"""Live sources of 16-bit mono samples."""
+"""Live sources of 16-bit mono samples.
+
+A block is all the audio that waits, up to about 30 s, so a model that runs once for each block catches up.
+"""
 
 import queue
 import sys
@@ -10,20 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 import everlite
+from everlite_cli import pipes
 
 Blocks = Iterator[NDArray[np.int16]]
 
 _BLOCK_MILLISECONDS = 80
 _MAX_WAITING_BLOCKS = 7500  # ten minutes
+_MOST_JOINED_BLOCKS = 375
+_MOST_JOINED_BYTES = 1 << 20
 _SILENCE_SECONDS = 5  # how long a microphone may give nothing
 
 
 def piped() -> Blocks:
-    rest = b""
-    while data := sys.stdin.buffer.read1(1 << 16):  # type: ignore[union-attr]
-        data = rest + data
-        yield np.frombuffer(data, "<i2", len(data) // 2)
-        rest = data[len(data) // 2 * 2 :]
+    data = b""
+    while more := sys.stdin.buffer.read1(1 << 16):  # type: ignore[union-attr]
+        data += more
+        if len(data) >= _MOST_JOINED_BYTES or pipes.stdin_is_silent(0):
+            yield np.frombuffer(data, "<i2", len(data) // 2)
+            data = data[len(data) // 2 * 2 :]
+    yield np.frombuffer(data, "<i2", len(data) // 2)
 
 
 @contextmanager
@@ -43,10 +51,12 @@ def microphone() -> Iterator[tuple[int, Blocks]]:
     def blocks() -> Blocks:
         while waiting.qsize() < _MAX_WAITING_BLOCKS:
             try:
-                yield waiting.get(timeout=_SILENCE_SECONDS)
+                first = waiting.get(timeout=_SILENCE_SECONDS)
             except queue.Empty:
                 raise everlite.Error("the microphone has stopped; check that it is connected") from None
-        raise everlite.Error("this machine cannot keep up with the microphone; raise --lookahead")
+            others = [waiting.get() for _ in range(min(waiting.qsize(), _MOST_JOINED_BLOCKS - 1))]
+            yield np.concatenate([first, *others])
+        raise everlite.Error("this machine cannot keep up with the microphone; try --lookahead or a smaller model")
 
     try:
         rate = round(sounddevice.query_devices(kind="input")["default_samplerate"])

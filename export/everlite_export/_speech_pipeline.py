@@ -8,6 +8,7 @@ from everlite.format import manifest
 from everlite_export import _notices, _trial, _writing, nn
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles
+from everlite_export._detector import write_detector
 from everlite_export._families import nemotron
 from everlite_export._families.nemotron_config import read_settings
 from everlite_export._options import Options
@@ -27,6 +28,7 @@ def _write_nemotron(source: Source, config: nn.Config, options: Options, folder:
         direct_graphs = cpu_speech.lower(network, weights, DirectLowering)
     _writing.write_graphs(source, cpu_speech.lower(network, weights) + direct_graphs, folder)
     shutil.copyfile(source.fetch([]) / manifest.TOKENIZER, folder / manifest.TOKENIZER)
+    write_detector(folder)
     description = manifest.SpeechManifest(
         **_writing.contents(source, config.get("model_type"), folder),
         options={"weights": options.weights},

@@ -12,6 +12,7 @@ from everlite._audio.reading import Audio, open_audio
 from everlite._chat.reader import ToolCall
 from everlite._embedding.model import EmbeddingModel
 from everlite._engine.status import Status
+from everlite._speech.listener import Listener, Utterance
 from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream
 from everlite._speech.transcript import Span, Transcript
@@ -33,6 +34,7 @@ __all__ = [
     "ContextWarning",
     "EmbeddingModel",
     "Error",
+    "Listener",
     "Logprobs",
     "Model",
     "Options",
@@ -49,6 +51,7 @@ __all__ = [
     "Tokenizer",
     "ToolCall",
     "Transcript",
+    "Utterance",
     "describe_bundle",
     "find_bundle",
     "find_gpu",

@@ -1,8 +1,12 @@
 """Bad audio files, the command, and the server's speech routes."""
 
 import base64
+import dataclasses
 import io
 import json
+import re
+import select
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -20,8 +24,9 @@ import websockets.sync.client
 
 import everlite
 from everlite_cli import listening, transcripts
+from support.commands import COMMAND, refused
 from support.commands import everlite as command
-from support.commands import refused
+from support.detectors import bursts
 from support.paths import ROOT
 from support.realtime import connect, until
 from support.recordings import read, written
@@ -29,6 +34,7 @@ from support.serving import serving
 from support.tiny_speech import sound
 
 PCM = (sound(5, 2) * 32768).astype(np.int16)
+TALK = (bursts(1, 2, 1.5, 1.2, 0.4, 1, 2) * 32767).astype(np.int16)
 
 
 def test_bad_files(tmp_path):
@@ -57,6 +63,43 @@ def test_files_standard_input_and_live_samples_agree(speech, ears, talk):
     assert command(*words, "--raw", 16000, stdin=PCM.tobytes()).stdout == expected.text + "\n"
     report = json.loads(command(*words, talk, "--format", "json").stdout)
     assert (report["tokens"], report["words"][0]["end"]) == (expected.tokens, expected.words[0].end)
+
+
+@pytest.fixture(scope="module")
+def utterances(detecting):
+    with everlite.load(detecting, threads=1) as model:
+        return everlite.Listener(model).push(TALK)
+
+
+def test_a_pipe_gets_each_utterance_before_the_input_ends(detecting, utterances):
+    words = [*COMMAND, "transcribe", detecting, "--raw=16000", "-t=1"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        for half, utterance in zip(np.split(TALK, [65000]), utterances, strict=True):
+            process.stdin.write(half.tobytes())
+            process.stdin.flush()
+            assert select.select([process.stdout], [], [], 120)[0]
+            assert process.stdout.readline().decode() == utterance.text + "\n"
+        process.send_signal(signal.SIGINT)
+        assert (process.stdout.read(), process.wait()) == (b"", 0)
+
+
+def test_live_formats(utterances):
+    def pieces(kind):
+        output = transcripts.LiveFormat(kind, word_by_word=False)
+        assert output.of(dataclasses.replace(utterances[0], transcript=None)) == ""
+        return [output.opening, *map(output.of, utterances), output.closing]
+
+    records = [json.loads(piece) for piece in pieces("json")[1:-1]]
+    assert [(record["start"], record["text"]) for record in records] == [(said.start, said.text) for said in utterances]
+    segments = [segment for utterance in utterances for segment in utterance.transcript.segments]
+    assert [row["start_time"] for row in json.loads("".join(pieces("seglst")))] == [span.start for span in segments]
+    words = [word for utterance in utterances for word in utterance.transcript.words]
+    for kind in ("srt", "vtt"):
+        whole = transcripts.subtitles(everlite.Transcript("", [], [], words, segments, 9, None), kind)
+        assert re.sub("-->.*", "", "".join(pieces(kind))) == re.sub("-->.*", "", whole) + "\n"
+    terminal = transcripts.LiveFormat("text", word_by_word=True)
+    assert terminal.of(everlite.Utterance(0, 1, "a b", " b", None)) == " b"
+    assert terminal.of(utterances[0]) == utterances[0].text + "\n"
 
 
 def test_one_bad_file_loses_no_other(speech, talk, tmp_path):
@@ -92,7 +135,8 @@ def test_the_microphone(monkeypatch):
 
     class InputStream(io.BytesIO):
         def __init__(self, callback, **_):
-            callback(PCM[:9, None], 9, None, None)
+            callback(PCM[:4, None], 4, None, None)
+            callback(PCM[4:9, None], 5, None, None)
 
     def no_device(**_):
         raise LookupError("device -1")
@@ -145,6 +189,8 @@ def test_transcriptions(server, ears, talk, bundle):
     ]:
         with pytest.raises(openai.BadRequestError, match=saying):
             create(**options)
+    with pytest.raises(openai.BadRequestError, match="translate"):
+        server.client.audio.translations.create(model=server.speech, file=talk)
     for kind in ("multipart/form-data; boundary=x", "multipart/form-data", "application/json"):
         headers = {"content-type": kind, "authorization": "Bearer none"}
         assert server.ask("/v1/audio/transcriptions", "junk", headers)[0] == 400
@@ -171,6 +217,44 @@ def test_realtime(server, ears):
             *events, done = early + until(connection, "completed")
             text = "".join(event.delta for event in events if event.type.endswith("delta"))
             assert text == done.transcript == stream.finish().text
+
+
+def test_the_detector_ends_realtime_turns(detecting):
+    def turns(connection, count):
+        events = [event for _ in range(count) for event in until(connection, "completed")]
+        kinds = [event.type.split(".")[-1] for event in events if not event.type.endswith("delta")]
+        assert kinds == ["speech_started", "speech_stopped", "committed", "completed"] * count
+        assert len({event.item_id for event in events}) == count
+        texts = [event.transcript for event in events if event.type.endswith("completed")]
+        assert "".join(event.delta for event in events if event.type.endswith("delta")) == "".join(texts) != ""
+        starts = [event.audio_start_ms for event in events if event.type.endswith("started")]
+        return list(
+            zip(starts, [event.audio_end_ms for event in events if event.type.endswith("stopped")], strict=True)
+        )
+
+    def update(connection, **detection):
+        settings = {"format": {"rate": 16000}, "turn_detection": {"type": "server_vad", **detection}}
+        connection.session.update(session={"type": "transcription", "audio": {"input": settings}})
+
+    with serving(detecting, "-t", 1) as server, connect(server) as connection:
+        update(connection)
+        until(connection, "updated")
+        for piece in np.array_split(TALK, 50):
+            connection.input_audio_buffer.append(audio=base64.b64encode(piece.tobytes()).decode())
+        np.testing.assert_allclose(turns(connection, 2), [(700, 3570), (4200, 7670)], atol=50)
+        connection.input_audio_buffer.commit()
+        assert until(connection, "completed")[-1].transcript == ""
+        for name, value in {"threshold": 7, "prefix_padding_ms": -1, "silence_duration_ms": "long"}.items():
+            connection.send(
+                {"type": "session.update", "session": {"audio": {"input": {"turn_detection": {name: value}}}}}
+            )
+            assert name in connection.recv().error.message
+        update(connection, silence_duration_ms=200, prefix_padding_ms=0)
+        until(connection, "updated")
+        connection.input_audio_buffer.append(audio=base64.b64encode(TALK.tobytes()).decode())
+        np.testing.assert_allclose(
+            turns(connection, 3), np.add([(1000, 3270), (4500, 5970), (6100, 7370)], 9100), atol=50
+        )
 
 
 def test_a_browsers_handshake_and_the_largest_append(server):

@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from support.tiny_speech import sound
+
 SILERO = None
+
+
+def bursts(*seconds):
+    """Silence and sound in turns, for so long each. The sound is never too quiet for `write_loudness`."""
+    parts = [np.zeros(round(16000 * length), np.float32) for length in seconds]
+    for index in range(1, len(parts), 2):
+        parts[index] += sound(seconds[index], index) + 0.02 * np.sin(np.arange(len(parts[index])), dtype=np.float32)
+    return np.concatenate(parts)
 
 
 @contextlib.contextmanager

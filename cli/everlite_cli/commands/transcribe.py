@@ -1,6 +1,7 @@
 """Transcribes audio files, standard input or the microphone with a speech MODEL.
 
-Files may be anything that FFmpeg reads. With --mic or --raw, words appear as they are heard, until Ctrl-C.
+Files may be anything that FFmpeg reads. With --mic or --raw, each utterance gives a line, its cues or a JSON record
+as it ends, until Ctrl-C. On a terminal, words appear as they are heard.
 """
 
 import sys
@@ -23,6 +24,9 @@ def define(values: flags.FlagValues) -> None:
     output = "A folder for one transcript of each file. Default: standard output."
     flags.DEFINE_string("output", None, output, short_name="o", **here)
     flags.DEFINE_string("language", None, "Such as en-US. Default: the model detects it.", **here)
+    flags.DEFINE_string("prompt", None, "For Whisper: text before the audio, such as names to spell.", **here)
+    flags.DEFINE_bool("translate", False, "For Whisper: write English, whatever is spoken.", **here)
+    flags.DEFINE_bool("skip_silence", True, "On by default; with --noskip-silence the model hears everything.", **here)
     flags.DEFINE_string("speakers", None, "An RTTM file that says who speaks when.", **here)
     flags.DEFINE_bool("mic", False, "Listen to the microphone.", **here)
     flags.DEFINE_integer("raw", None, "Standard input is live 16-bit mono samples at this rate, such as 16000.", **here)
@@ -32,22 +36,26 @@ def define(values: flags.FlagValues) -> None:
     models.define_device(values)
 
 
+def _options(values: flags.FlagValues) -> dict[str, Any]:
+    return {"prompt": values.prompt, "translate": values.translate, "skip_silence": values.skip_silence}
+
+
 def _live(model: everlite.SpeechModel, values: flags.FlagValues, rate: int, blocks: listening.Blocks) -> None:
-    stream = model.stream(values.language, values.speakers, rate=rate)
+    listener = everlite.Listener(model, values.language, values.speakers, rate=rate, **_options(values))
+    output = transcripts.LiveFormat(values.format, word_by_word=sys.stdout.isatty())
 
-    def show(text: str) -> None:
-        if values.format == "text":
-            terminal.show(text)
+    def show(utterances: list[everlite.Utterance]) -> None:
+        terminal.show("".join(map(output.of, utterances)))
 
+    terminal.show(output.opening)
     try:
         with suppress(KeyboardInterrupt):
             for block in blocks:
-                show(stream.push(block))
-        show(stream.flush() + "\n")
-    finally:
-        if values.format != "text":
-            terminal.show(transcripts.formatted("live", stream.transcript, values.format))
-    if not stream.seconds:
+                show(listener.push(block))
+    finally:  # a microphone that fails loses nothing that it gave
+        show(listener.flush())
+        terminal.show(output.closing)
+    if not listener.seconds:
         raise everlite.Error("no samples came")
 
 
@@ -60,7 +68,7 @@ def _transcribe(model: everlite.SpeechModel, values: flags.FlagValues, file: str
             bar.update(int(done) - bar.n)
 
         source = sys.stdin.buffer if file == "-" else file
-        return model.transcribe(source, values.language, values.speakers, progress=advance)
+        return model.transcribe(source, values.language, values.speakers, progress=advance, **_options(values))
 
 
 def _files(model: everlite.SpeechModel, values: flags.FlagValues, names: dict[str, str]) -> None:
@@ -115,7 +123,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         Path(values.output).mkdir(parents=True, exist_ok=True)
     bundle = models.of_kind("speech", name, revision=values.revision)
     with everlite.load(bundle, lookahead=values.lookahead, threads=values.threads, device=values.device) as model:
-        model.stream(values.language)  # refuses a language once, not for each file
+        model.stream(values.language, **_options(values))  # refuses a language or an option once, not for each file
         if not live:
             _files(model, values, names)
             return

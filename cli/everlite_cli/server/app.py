@@ -43,7 +43,10 @@ class _Api:
         self.embeddings = EmbeddingRoute(catalog, self._metrics)
 
     async def transcriptions(self, _: Request) -> Response:
-        return Transcribing(self._catalog.speech, self._places)
+        return Transcribing(self._catalog.speech, self._places, "transcribe")
+
+    async def translations(self, _: Request) -> Response:
+        return Transcribing(self._catalog.speech, self._places, "translate")
 
     async def realtime(self, socket: WebSocket) -> None:
         with suppress(WebSocketDisconnect):
@@ -119,6 +122,7 @@ def build(
         Route("/detokenize", api.text.detokenize, methods=["POST"]),
         Route("/tokenizer_info", api.text.tokenizer_info),
         Route("/v1/audio/transcriptions", api.transcriptions, methods=["POST"]),
+        Route("/v1/audio/translations", api.translations, methods=["POST"]),
         WebSocketRoute("/v1/realtime", api.realtime),
     ]
     middleware = [Middleware(Deadlines, stopping or Stopping())]

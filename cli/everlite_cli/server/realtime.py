@@ -22,7 +22,11 @@ from everlite_cli.server.transcriptions import Places, usage
 
 MAX_MESSAGE_BYTES = 21 << 20  # 15 MiB of audio, in base64
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
-_SHORTEST_PAUSE = 1.0  # seconds; a pause is a time with no new word, and words come late and in chunks
+_APPEND = "input_audio_buffer.append"
+_SERVER_VAD: Json = {"type": "server_vad", "threshold": 0.5, "prefix_padding_ms": 300, "silence_duration_ms": 500}
+_MOST_MILLISECONDS = {"prefix_padding_ms": 10_000, "silence_duration_ms": (1 << 31) - 1}
+_LONGEST_TURN_SECONDS = 600
+_MOST_PUSH_SECONDS = 30  # so that a long append has deltas and turns as it goes
 
 
 def _object(value: object, name: str) -> Json:
@@ -34,10 +38,19 @@ def _object(value: object, name: str) -> Json:
 def _turn_detection(given: object) -> Json | None:
     if given is None:
         return None
-    pause = _object(given, "turn_detection").get("silence_duration_ms", 1000)
-    if type(pause) is not int or pause not in range(1 << 31):
-        raise ApiError(400, "silence_duration_ms must be a whole number", "silence_duration_ms")
-    return {"type": "server_vad", "silence_duration_ms": pause}
+    wanted = _object(given, "turn_detection")
+    detection = dict(_SERVER_VAD)
+    for name in ("threshold", *_MOST_MILLISECONDS):
+        if wanted.get(name) is not None:
+            detection[name] = wanted[name]
+    for name, most in _MOST_MILLISECONDS.items():
+        if type(detection[name]) is not int or detection[name] not in range(most + 1):
+            raise ApiError(400, f"{name} must be a whole number from 0 to {most}", name)
+    return detection
+
+
+def _milliseconds(seconds: float) -> int:
+    return round(1000 * seconds)
 
 
 class Realtime:
@@ -47,21 +60,16 @@ class Realtime:
         self._id = f"sess_{uuid.uuid4().hex}"
         self._input: Json = {
             "format": {"type": "audio/pcm", "rate": 24000},
-            "transcription": {"model": socket.query_params.get("model"), "language": None},
-            "turn_detection": {"type": "server_vad", "silence_duration_ms": 1000},
+            "transcription": {"model": socket.query_params.get("model"), "language": None, "prompt": None},
+            "turn_detection": _SERVER_VAD,
         }
+        self._waiting = bytearray()  # audio that is appended and not yet pushed; it may end in half a sample
+        self._listener: everlite.Listener | None = None
+        self._listening = self._input  # the settings that the listener has
+        self._before = 0.0  # seconds of audio before the listener's first
+        self._committed = 0.0  # seconds of the listener's audio that earlier items cover
+        self._item: str | None = None  # of the utterance that is going on
         self._previous: str | None = None
-        self._before = 0.0  # seconds of audio before this item
-        self._stream: everlite.SpeechStream | None = None
-        self._clear()
-
-    def _clear(self) -> None:
-        if self._stream:
-            self._before += self._stream.seconds
-        self._stream = None
-        self._item = f"item_{uuid.uuid4().hex}"
-        self._odd_byte = b""  # half of a sample
-        self._last_word: float | None = None
 
     async def _send(self, kind: str, **fields: Any) -> None:
         await self._socket.send_text(json.dumps({"type": kind, "event_id": f"event_{uuid.uuid4().hex}", **fields}))
@@ -70,11 +78,21 @@ class Realtime:
         about = {"type": "transcription", "id": self._id, "object": "realtime.transcription_session"}
         return {**about, "audio": {"input": self._input}}
 
-    def _open(self, settings: Json) -> everlite.SpeechStream:
+    def _open(self, settings: Json) -> everlite.Listener:
         wanted = settings["transcription"]
-        if not isinstance(wanted["model"], str | None):
-            raise ApiError(400, "model must be a name", "model")
-        return self._find(wanted["model"]).stream(wanted["language"] or None, rate=settings["format"]["rate"])
+        for name in ("model", "prompt"):
+            if not isinstance(wanted[name], str | None):
+                raise ApiError(400, f"{name} must be text", name)
+        model = self._find(wanted["model"])
+        options: Json = {"rate": settings["format"]["rate"], "pause": None, "longest": _LONGEST_TURN_SECONDS}
+        if model.takes_prompt:
+            options["prompt"] = wanted["prompt"]
+        detection = settings["turn_detection"]
+        if detection:
+            options["pause"] = detection["silence_duration_ms"] / 1000
+            options["padding"] = detection["prefix_padding_ms"] / 1000
+            options["threshold"] = detection["threshold"]
+        return everlite.Listener(model, wanted["language"] or None, **options)
 
     async def _update(self, event: Json) -> None:
         """It takes effect with the next item."""
@@ -91,65 +109,98 @@ class Realtime:
             raise ApiError(400, "this server takes audio/pcm only", code="unsupported_parameter")
         if "turn_detection" in given:
             settings["turn_detection"] = _turn_detection(given["turn_detection"])
-        self._open(settings)  # refuses an unknown model, language or rate
+        self._open(settings)  # refuses an unknown model, language, rate or threshold
         self._input = settings
         await self._send("session.updated", session=self._session())
 
-    async def _delta(self, text: str, seconds: float) -> None:
-        if not text:
-            return
-        if self._last_word is None and self._input["turn_detection"]:
-            start = round(1000 * (self._before + seconds))
-            await self._send("input_audio_buffer.speech_started", item_id=self._item, audio_start_ms=start)
-        self._last_word = seconds
-        await self._send(f"{_TRANSCRIPTION}.delta", item_id=self._item, content_index=0, delta=text)
-
     async def _append(self, event: Json) -> None:
+        """Audio waits for any that has come behind it, since each push may cost the model a pass."""
         try:
-            data = self._odd_byte + base64.b64decode(event["audio"], validate=True)
+            self._waiting += base64.b64decode(event["audio"], validate=True)
         except (KeyError, TypeError, ValueError):
             raise ApiError(400, "audio must be 16-bit samples in base64", "audio") from None
-        samples = np.frombuffer(data, "<i2", len(data) // 2)
-        at = 0
-        while at < len(samples) or not at:  # a second at a time, so that a long append has deltas and turns too
-            rate = self._input["format"]["rate"]
-            await self._push(samples[at : at + rate])
-            at += rate
-        self._odd_byte = data[len(data) // 2 * 2 :]
+
+    @property
+    def _most_push_bytes(self) -> int:
+        return int(2 * _MOST_PUSH_SECONDS * self._input["format"]["rate"])
+
+    async def _push_waiting(self) -> None:
+        try:
+            while len(self._waiting) >= 2:
+                size = min(len(self._waiting) // 2 * 2, self._most_push_bytes)
+                samples = np.frombuffer(self._waiting[:size], "<i2")
+                del self._waiting[:size]
+                await self._push(samples)
+        except (ApiError, everlite.Error) as error:
+            self._waiting.clear()
+            await self._refuse(error)
 
     async def _push(self, samples: NDArray[np.int16]) -> None:
-        stream = self._stream or self._open(self._input)
-        self._stream = stream
-        text = await run_in_threadpool(stream.push, samples)
-        await self._delta(text, stream.seconds)
-        detection = self._input["turn_detection"]
-        if detection and self._last_word is not None:
-            pause = max(detection["silence_duration_ms"] / 1000, _SHORTEST_PAUSE) + stream.chunk_seconds
-            if stream.seconds - self._last_word >= pause:
-                end = round(1000 * (self._before + stream.seconds))
-                await self._send("input_audio_buffer.speech_stopped", item_id=self._item, audio_end_ms=end)
-                await self._commit({})
+        if self._listener and self._listening != self._input and not self._item:
+            await self._report(await run_in_threadpool(self._listener.flush), by_pause=False)
+            self._drop_listener()
+        if not self._listener:
+            self._listener = self._open(self._input)
+            self._listening = self._input
+        await self._report(await run_in_threadpool(self._listener.push, samples), by_pause=True)
+
+    def _drop_listener(self) -> None:
+        if self._listener:
+            self._before += self._listener.seconds
+        self._listener = None
+        self._committed = 0.0
+        self._item = None
+
+    async def _report(self, utterances: list[everlite.Utterance], by_pause: bool) -> None:
+        for utterance in utterances:
+            if not self._item:
+                self._item = f"item_{uuid.uuid4().hex}"
+                if self._listening["turn_detection"]:
+                    start = _milliseconds(self._before + utterance.start)
+                    await self._send("input_audio_buffer.speech_started", item_id=self._item, audio_start_ms=start)
+            if utterance.transcript:
+                if by_pause:
+                    end = _milliseconds(self._before + utterance.end)
+                    await self._send("input_audio_buffer.speech_stopped", item_id=self._item, audio_end_ms=end)
+                await self._complete(utterance)
+            else:
+                await self._delta(utterance.new_text)
+
+    async def _delta(self, text: str) -> None:
+        if text:
+            await self._send(f"{_TRANSCRIPTION}.delta", item_id=self._item, content_index=0, delta=text)
+
+    async def _complete(self, utterance: everlite.Utterance) -> None:
+        await self._send("input_audio_buffer.committed", item_id=self._item, previous_item_id=self._previous)
+        await self._delta(utterance.new_text)
+        done = {"content_index": 0, "transcript": utterance.text, "usage": usage(utterance.end - utterance.start)}
+        await self._send(f"{_TRANSCRIPTION}.completed", item_id=self._item, **done)
+        self._previous = self._item
+        self._item = None
+        self._committed = utterance.end
 
     async def _commit(self, _: Json) -> None:
-        stream = self._stream
-        if not stream:
+        self._waiting.clear()
+        listener = self._listener
+        if listener:
+            utterances = await run_in_threadpool(listener.flush)
+            await self._report(utterances, by_pause=False)
+            if utterances:
+                return
+        if not listener or listener.seconds == self._committed:
             raise ApiError(400, "there is no audio to commit", code="input_audio_buffer_commit_empty")
-        await self._send("input_audio_buffer.committed", item_id=self._item, previous_item_id=self._previous)
-        await self._delta(await run_in_threadpool(stream.flush), stream.seconds)
-        transcript = stream.transcript
-        self._previous = self._item
-        done = {"content_index": 0, "transcript": transcript.text, "usage": usage(transcript)}
-        await self._send(f"{_TRANSCRIPTION}.completed", item_id=self._item, **done)
-        self._clear()
+        self._item = f"item_{uuid.uuid4().hex}"
+        await self._complete(everlite.Utterance(self._committed, listener.seconds, "", "", None))
 
     async def _discard(self, _: Json) -> None:
-        self._clear()
+        self._waiting.clear()
+        self._drop_listener()
         await self._send("input_audio_buffer.cleared")
 
     async def _handle(self, text: bytes) -> None:
         handlers: dict[str, Any] = {
             "session.update": self._update,
-            "input_audio_buffer.append": self._append,
+            _APPEND: self._append,
             "input_audio_buffer.commit": self._commit,
             "input_audio_buffer.clear": self._discard,
         }
@@ -162,10 +213,14 @@ class Realtime:
             kind = str(event.get("type"))
             if kind not in handlers:
                 raise ApiError(400, f"there is no event {kind!r:.60} here; there are {', '.join(handlers)}", "type")
+            if kind != _APPEND:
+                await self._push_waiting()
             await handlers[kind](event)
         except (ApiError, everlite.Error) as error:
-            cause = event.get("event_id")
-            await self._send("error", error=ApiError.of(error).body()["error"] | {"event_id": cause and str(cause)})
+            await self._refuse(error, event.get("event_id"))
+
+    async def _refuse(self, error: ApiError | everlite.Error, cause: object = None) -> None:
+        await self._send("error", error=ApiError.of(error).body()["error"] | {"event_id": cause and str(cause)})
 
     async def _read(self, spool: Spool) -> None:
         while (message := await self._socket.receive())["type"] != "websocket.disconnect":
@@ -174,6 +229,8 @@ class Realtime:
     async def _work(self, spool: Spool) -> None:
         while True:
             await self._handle(await spool.get())
+            if spool.empty or len(self._waiting) >= self._most_push_bytes:
+                await self._push_waiting()
 
     async def _converse(self) -> None:
         """Until the client leaves."""

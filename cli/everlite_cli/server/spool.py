@@ -19,6 +19,10 @@ class Spool:
         self._has_messages = asyncio.Event()
         self._has_room = asyncio.Event()
 
+    @property
+    def empty(self) -> bool:
+        return not self._places
+
     async def put(self, data: bytes) -> None:
         """Past the limit it waits for the queue to empty, and the sender waits with it."""
         if self._file.seek(0, os.SEEK_END) > MAX_BACKLOG_BYTES or len(self._places) > _MOST_MESSAGES:

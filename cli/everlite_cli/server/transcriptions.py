@@ -1,9 +1,10 @@
-"""/v1/audio/transcriptions."""
+"""/v1/audio/transcriptions and /v1/audio/translations."""
 
 import asyncio
 import bisect
 import json
 import math
+import statistics
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager
@@ -41,32 +42,33 @@ class Places:
             self._free += 1
 
 
-def usage(transcript: everlite.Transcript) -> Json:
-    return {"type": "duration", "seconds": math.ceil(transcript.seconds)}
+def usage(seconds: float) -> Json:
+    return {"type": "duration", "seconds": math.ceil(round(seconds, 6))}
 
 
 def _segments(transcript: everlite.Transcript) -> Iterator[Json]:
-    """Clients require Whisper's fields. A transducer has no windows and gives no probabilities, so those are zero."""
+    """Clients require Whisper's fields. Those that a transcript lacks are zero, as a transducer's probabilities are."""
     later_starts = [bisect.bisect_left(transcript.times, segment.start) for segment in transcript.segments[1:]]
     cuts = [0, *later_starts, len(transcript.tokens)]
     for index, segment in enumerate(transcript.segments):
         text = segment.text.encode()
+        own = slice(cuts[index], cuts[index + 1])
         yield {
             "id": index,
             "start": segment.start,
             "end": segment.end,
             "text": segment.text,
-            "tokens": transcript.tokens[cuts[index] : cuts[index + 1]],
+            "tokens": transcript.tokens[own],
             "compression_ratio": len(text) / len(zlib.compress(text)),
             "seek": 0,
             "temperature": 0.0,
-            "avg_logprob": 0.0,
+            "avg_logprob": statistics.fmean(transcript.logprobs[own] or [0]),
             "no_speech_prob": 0.0,
         }
 
 
-def _verbose(transcript: everlite.Transcript, words: bool) -> Json:
-    result: Json = {"task": "transcribe", "language": transcript.language or "", "duration": transcript.seconds}
+def _verbose(transcript: everlite.Transcript, task: str, words: bool) -> Json:
+    result: Json = {"task": task, "language": transcript.language or "", "duration": transcript.seconds}
     result["segments"] = list(_segments(transcript))
     if words:
         result["words"] = [{"word": word.text, "start": word.start, "end": word.end} for word in transcript.words]
@@ -97,7 +99,9 @@ def _limited(receive: Receive) -> Receive:
 class Transcribing(Response):
     """Owns the upload and a place until the reply has gone, or the client has."""
 
-    def __init__(self, find: Callable[[str | None], everlite.SpeechModel], places: Places) -> None:
+    def __init__(self, find: Callable[[str | None], everlite.SpeechModel], places: Places, task: str) -> None:
+        """`task` is transcribe or translate."""
+        self._task = task
         self._find = find
         self._places = places
 
@@ -119,7 +123,11 @@ class Transcribing(Response):
             if form.get(name):
                 raise ApiError.unsupported(name)
         kind = _field(form, "response_format", _FORMATS) or "json"
-        stream = self._find(_field(form, "model")).stream(_field(form, "language"), live=False)
+        model = self._find(_field(form, "model"))
+        prompt = None
+        if model.takes_prompt:  # clients send one whatever the model
+            prompt = _field(form, "prompt")
+        stream = model.stream(_field(form, "language"), live=False, prompt=prompt, translate=self._task == "translate")
         audio = stack.enter_context(await run_in_threadpool(everlite.open_audio, upload.file))
         blocks = iter(audio)
 
@@ -145,9 +153,9 @@ class Transcribing(Response):
         transcript = stream.transcript
         if kind in ("text", "srt", "vtt"):
             return PlainTextResponse(transcripts.formatted("", transcript, kind))
-        reply = {"text": transcript.text, "usage": usage(transcript)}
+        reply = {"text": transcript.text, "usage": usage(transcript.seconds)}
         if kind == "verbose_json":
-            reply |= _verbose(transcript, words="word" in form.getlist("timestamp_granularities[]"))
+            reply |= _verbose(transcript, self._task, words="word" in form.getlist("timestamp_granularities[]"))
         return JSONResponse(reply)
 
 

@@ -110,4 +110,4 @@ class Recording:
         """Audio that comes faster than it could be spoken has no listener waiting for each word."""
         if not self.settings.live or state.began is None:
             return False
-        return state.audio.mel.samples / RATE < time.monotonic() - state.began + _MAX_LEAD_SECONDS
+        return state.audio.samples_read / RATE < time.monotonic() - state.began + _MAX_LEAD_SECONDS

@@ -25,7 +25,7 @@ class StreamState:
     audio: FrontEnd
     activity: Activity | None
     began: float | None = None  # the clock at the first push
-    next_frame: int = 0  # of the encoder, in wall time
+    next_frame: int = 0  # of the encoder, in what it hears
     voices: Mapping[str | None, Voice] = field(default_factory=dict)  # by speaker, in order of first speech
     writers: Mapping[str | None, Writer] = field(default_factory=dict)
     text: Log[str] = field(default_factory=lambda: Log([]))  # as `push` returns it
@@ -58,7 +58,10 @@ class StreamState:
             lag = self.audio.taken / rate - activity.end * FRAME_SECONDS
             if lag > _MAX_LAG_SECONDS:
                 raise Error(f"the audio is over {_MAX_LAG_SECONDS} s ahead of its activity; push the activity too")
-        return replace(self, audio=self.audio.extended(blocks), activity=activity, began=self.began or time.monotonic())
+        audio = self.audio.extended(blocks)
+        if activity:  # it tells who is silent, and its rows follow the recording's clock
+            audio = replace(audio, gate=None)
+        return replace(self, audio=audio, activity=activity, began=self.began or time.monotonic())
 
     def _activity_with(self, rows: Array) -> Activity:
         if self.activity and not self.activity.complete:
@@ -72,12 +75,16 @@ class StreamState:
         voices = {**self.voices, **{speaker: result.voice for speaker, result in heard.items()}}
         writers = dict(self.writers)
         last_speaker = self.last_speaker
+        gate = self.audio.gate
         texts = []
         for speaker in voices:
             if speaker not in heard:
                 continue
             writer = writers.get(speaker) or new_writer()
-            writers[speaker], text = writer.extended(heard[speaker].tokens)
+            tokens = heard[speaker].tokens
+            if gate:
+                tokens = [(token, gate.recording_frame(frame)) for token, frame in tokens]
+            writers[speaker], text = writer.extended(tokens)
             if not text:
                 continue
             if speaker and speaker != last_speaker:
@@ -87,7 +94,8 @@ class StreamState:
                 last_speaker = speaker
             texts.append(text)
         next_frame = chunk.first + chunk.frames
-        audio = replace(self.audio, mel=self.audio.mel.since(self.chunker.first_mel_frame(next_frame)))
+        mel = self.audio.mel.since(self.chunker.first_mel_frame(next_frame))
+        audio = replace(self.audio, mel=mel, gate=gate and gate.since(next_frame))
         activity = self.activity and self.activity.since(chunk.first)
         all_text = self.text.extended(texts)
         return StreamState(audio, activity, self.began, next_frame, voices, writers, all_text, last_speaker)

@@ -10,6 +10,7 @@ from everlite._speech.mel import LogMel
 from everlite._speech.recogniser import Request
 from everlite._speech.recording import Recording, Settings
 from everlite._speech.runner import SpeechRunner
+from everlite._speech.silences import SilenceGate
 from everlite._speech.state import StreamState
 from everlite._speech.voice import Voice
 from everlite._speech.writer import Writer, find_anchor
@@ -48,7 +49,10 @@ class TransducerRecogniser:
             raise Error(f"{manifest.source} can neither translate nor take a prompt; a Whisper model can")
         voice = Voice.initial(manifest, self._prompt(request.language))
         settings = Settings(self.lookahead + 1, manifest.wide, request.live, voice, self._new_writer)
-        state = StreamState(FrontEnd(LogMel.empty(manifest.mel)), request.activity)
+        gate = None
+        if self._detector and request.skip_silence:
+            gate = SilenceGate(self._detector, self._detector.initial)
+        state = StreamState(FrontEnd(LogMel.empty(manifest.mel), gate), request.activity)
         return Recording(settings, ResumableResampler(request.rate), state)
 
     def _prompt(self, language: str | None) -> int:
