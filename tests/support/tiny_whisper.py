@@ -107,5 +107,6 @@ def write_checkpoint(folder, seed=0, multilingual=True, generation=None, edit=No
     if multilingual:
         settings["lang_to_id"] = {f"<|{code}|>": IDS[code] for code in LANGUAGES}
         settings["task_to_id"] = {task: IDS[task] for task in ("transcribe", "translate")}
+        settings["forced_decoder_ids"] = [[1, None], [2, IDS["transcribe"]]]
     write_json(folder / "generation_config.json", settings | (generation or {}))
     return folder

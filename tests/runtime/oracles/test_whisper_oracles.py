@@ -1,0 +1,143 @@
+"""Whisper against transformers: tiny random layouts, and OpenAI's published weights on public recordings."""
+
+import re
+
+import numpy as np
+import pytest
+import soundfile
+
+import everlite
+import everlite_export
+from support import detectors, digits, tiny_whisper
+from support.tiny_speech import sound
+
+pytestmark = pytest.mark.oracle
+
+BASE = "openai/whisper-base"
+
+
+class Theirs:
+    def __init__(self, checkpoint):
+        from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
+
+        self.model = WhisperForConditionalGeneration.from_pretrained(checkpoint, dtype="float32").eval()
+        self._features = WhisperFeatureExtractor.from_pretrained(checkpoint)
+
+    def generate(self, samples, **options):
+        inputs = self._features(samples, sampling_rate=16000, return_tensors="pt", return_attention_mask=True)
+        return self.model.generate(**inputs, do_sample=False, **options)
+
+    def tokens(self, samples, **options):
+        end = self.model.generation_config.eos_token_id
+        return [token for token in self.generate(samples, **options)[0].tolist() if token < end]
+
+
+def exported(name, weights, tmp_path_factory):
+    with detectors.using(detectors.SILERO):
+        return everlite.load(everlite_export.export(name, tmp_path_factory.mktemp("whisper") / "bundle", weights))
+
+
+@pytest.fixture(scope="module")
+def clips(data):
+    """(words, samples) of LibriSpeech (Panayotov et al.; CC BY 4.0)."""
+    files = sorted((data / "speech/librispeech").glob("*.wav"))
+    assert files
+    return [(words(file.with_suffix(".txt").read_text()), soundfile.read(file, dtype="float32")[0]) for file in files]
+
+
+def words(text):
+    spelled = re.sub(r"\d", lambda digit: f" {digits.WORDS[int(digit[0])]} ", text.lower())
+    return re.findall(r"[a-z']+", spelled)
+
+
+LAYOUTS = {
+    "multilingual": {},
+    "english": {"multilingual": False},
+    "large-v3": {"num_mel_bins": 128},
+    "turbo and distil": {"encoder_layers": 4, "generation": {"alignment_heads": [[7, 0], [25, 6]]}},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_their_tokens(tmp_path, layout):
+    import torch
+
+    checkpoint = tiny_whisper.write_checkpoint(tmp_path / "c", seed=1, **LAYOUTS[layout])
+    theirs = Theirs(checkpoint)
+    prompt = [tiny_whisper.IDS["startofprev"], *map(tiny_whisper.PIECES.index, "ĠqĠr")]
+    cases = [({}, {}), ({"prompt": "q r"}, {"prompt_ids": torch.tensor(prompt)})]
+    if layout != "english":
+        cases.append(({"language": "de", "translate": True}, {"language": "de", "task": "translate"}))
+    with everlite.load(everlite_export.export(checkpoint, weights="float32")) as model:
+        for seed, (ours, options) in enumerate(cases):
+            audio = sound(3 - seed, seed)
+            tokens = model.transcribe(audio, **ours).tokens
+            assert len(tokens) > 4
+            assert tokens == theirs.tokens(audio, **options)
+
+
+def test_whisper_tiny_gives_their_tokens_and_times(clips, tmp_path_factory):
+    theirs = Theirs("openai/whisper-tiny")
+    with exported("openai/whisper-tiny", "float32", tmp_path_factory) as model:
+        for _, samples in clips:
+            transcript = model.transcribe(samples)
+            assert transcript.tokens == theirs.tokens(samples)
+            assert transcript.language == "en"
+        samples = max((samples for _, samples in clips), key=len)
+        transcript = model.transcribe(samples)
+        timed = theirs.generate(samples, return_token_timestamps=True)
+    pairs = zip(timed["sequences"][0].tolist(), timed["token_timestamps"][0].tolist(), strict=True)
+    ends = [seconds for token, seconds in pairs if token < theirs.model.generation_config.eos_token_id]
+    errors = np.abs(np.subtract(transcript.times[1:], ends[:-1]))
+    print(f"token times: median difference {np.median(errors):.3f} s, worst {errors.max():.2f} s")
+    assert np.quantile(errors, 0.8) <= 0.06
+
+
+def music(random, seconds):
+    """Plucked notes of a major scale."""
+    times = np.arange(8000) / 16000
+    samples = np.zeros(16000 * seconds + 8000)
+    for start in range(0, 16000 * seconds, 5000):
+        pitch = 220 * 2 ** (random.choice([0, 2, 4, 5, 7, 9, 11, 12]) / 12)
+        note = sum(np.sin(2 * np.pi * pitch * partial * times) / partial for partial in range(1, 7))
+        samples[start : start + 8000] += 0.1 * note * np.exp(-4 * times)
+    return samples
+
+
+def test_whisper_base_in_int8(clips, data, tmp_path_factory):
+    """One test, so that one process exports it."""
+    spoken = [*clips, *digits.strings(digits.clips(data / "speech/spoken-digits.tar.gz", "test"), 20)]
+    theirs = Theirs(BASE)
+    with exported(BASE, "int8", tmp_path_factory) as model:
+        our_errors = their_errors = 0
+        for wanted, samples in spoken:
+            our_errors += digits.word_errors(wanted, words(model.transcribe(samples, "en").text))
+            their_text = model.tokenizer.decode(theirs.tokens(samples, language="en"))
+            their_errors += digits.word_errors(wanted, words(their_text))
+        count = sum(len(wanted) for wanted, _ in spoken)
+        print(f"of {count} words: int8 {our_errors / count:.1%}, transformers {their_errors / count:.1%}")
+        assert our_errors / count <= their_errors / count + 0.01
+
+        random = np.random.default_rng(0)
+        hiss = random.normal(0, 0.1, 160000)
+        for samples in (
+            np.zeros(160000),
+            hiss,
+            np.cumsum(hiss) / 300,
+            np.sin(np.arange(160000) / 6),
+            music(random, 20),
+        ):
+            assert model.transcribe(samples).text == ""
+
+        wanted, samples = clips[-1]
+        assert words(model.transcribe(np.tile(samples, 6)).text) == wanted * 6
+
+        wanted, samples = max(clips, key=lambda clip: len(clip[1]))
+        stream = model.stream()
+        delays = []
+        for at in range(0, len(samples), 1600):
+            count = len(words(stream.push(samples[at : at + 1600])))
+            delays += [stream.seconds - word.end for word in stream.transcript.words[len(delays) :][:count]]
+        print(f"live: {len(delays)} of {len(wanted)} words before the end, a median {np.median(delays):.1f} s late")
+        assert len(delays) > 0.7 * len(wanted)
+        assert digits.word_errors(wanted, words(stream.finish().text)) <= 2
