@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import everlite
 import everlite_export
 from everlite._speech.whisper.alignment import best_path, median_filter
+from everlite._speech.whisper.choosing import loop_start
 from everlite._speech.whisper.clips import Cutter, Cutting
-from everlite._speech.whisper.task import loop_start
 from support import detectors, interrupts, tiny_whisper
 from support.paths import FIXTURES
 from support.tiny_speech import sound
@@ -110,7 +110,8 @@ def test_live_text_is_never_taken_back_and_comes_before_the_end(whisper):
 
 
 def test_a_loop_is_cut_short(tmp_path):
-    others = [token for token in range(tiny_whisper.CONFIG["vocab_size"]) if token != 2]
+    others = [token for token in range(tiny_whisper.FIRST_TIMESTAMP) if token != 2]
+    others += range(tiny_whisper.FIRST_TIMESTAMP + 1, tiny_whisper.CONFIG["vocab_size"])
     folder = tiny_whisper.write_checkpoint(
         tmp_path / "c", generation={"suppress_tokens": others}, max_source_positions=300
     )
@@ -182,7 +183,7 @@ def test_clips_fit_their_window_and_keep_all_sound_however_it_comes(stretches, s
     audio = np.concatenate([silence(0), *(np.full(count, 0.1 * loud, np.float32) for loud, count in stretches)])
 
     def cut(size):
-        cutter = Cutter(Cutting(None, 20000, margin_before=3, margin_after=5, ends_at_silence=live))
+        cutter = Cutter(Cutting(None, 20000, 0.5, margin_before=3, margin_after=5, ends_at_silence=live))
         clips = []
         for at in range(0, len(audio), size):
             cutter, new = cutter.after(audio[at : at + size], last=False)

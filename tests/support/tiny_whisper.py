@@ -9,9 +9,10 @@ PIECES = [*(f"Ġ{letter}" for letter in "abcdefghijklmnop"), *"qrstuv.,", "Ã", 
 LANGUAGES = ["en", "de", "fr"]
 CONTROL = ["endoftext", "startoftranscript", *LANGUAGES, "translate", "transcribe", "startofprev", "nospeech"]
 IDS = {name: len(PIECES) + at for at, name in enumerate([*CONTROL, "notimestamps"])}
+FIRST_TIMESTAMP = len(PIECES) + len(IDS)
 CONFIG = {
     "model_type": "whisper",
-    "vocab_size": len(PIECES) + len(IDS),
+    "vocab_size": FIRST_TIMESTAMP + 4,
     "d_model": 32,
     "num_mel_bins": 20,
     "encoder_layers": 2,
@@ -98,7 +99,7 @@ def write_checkpoint(folder, seed=0, multilingual=True, generation=None, edit=No
     settings = {key: value for key, value in config.items() if key.endswith("_token_id")} | {
         "is_multilingual": multilingual,
         "alignment_heads": [[0, 1], [config["decoder_layers"] - 1, 0]],
-        "suppress_tokens": [1, *range(IDS["startoftranscript"], config["vocab_size"])],
+        "suppress_tokens": [1, *range(IDS["startoftranscript"], FIRST_TIMESTAMP)],
         "begin_suppress_tokens": [PIECES.index("Ġ"), IDS["endoftext"]],
         "no_timestamps_token_id": IDS["notimestamps"],
         "prev_sot_token_id": IDS["startofprev"],

@@ -60,6 +60,7 @@ EMPTY = Clip(np.zeros(0, np.float32), np.zeros(0, np.int64), np.zeros(0, np.floa
 class Cutting:
     detector: Detector | None
     window: int  # samples
+    threshold: float  # the probability from which a frame is kept, with its margins
     margin_before: int  # frames of silence that are kept before speech
     margin_after: float  # and after it; infinite to keep all silence
     ends_at_silence: bool  # whether a clip ends with the margin after it, or waits to be filled
@@ -87,7 +88,7 @@ class Cutter:
         """Also returns the clips that are now complete."""
         cutter, new = self._detected(samples, last)
         heard = self.silence + new
-        speech = heard.probabilities >= SPEECH
+        speech = heard.probabilities >= self.cutting.threshold
         latest = np.maximum.accumulate(np.where(speech, heard.origins, self.last_speech))
         following = np.minimum.accumulate(np.where(speech, heard.origins, math.inf)[::-1])[::-1]
         since = heard.origins - latest
@@ -97,7 +98,8 @@ class Cutter:
         current = self.open
         start = 0
         if self.cutting.ends_at_silence:
-            for end in np.flatnonzero(np.isfinite(since) & (since == self.cutting.margin_after)) + 1:
+            ends = np.flatnonzero(np.isfinite(since) & (since == self.cutting.margin_after)) + 1
+            for end in map(int, ends):
                 clips += self._fitted(current + heard.part(start, end).where(kept[start:end]))
                 current = EMPTY
                 start = end

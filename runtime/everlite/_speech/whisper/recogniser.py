@@ -15,10 +15,9 @@ from everlite.format.bundle import Bundle
 from everlite.format.seq2seq import FRAME_SAMPLES, Seq2SeqManifest
 from everlite.text.tokenizer import Tokenizer
 
-# In the detector's frames of 32 ms:
-_MARGIN = 31  # of silence on each side of speech, so a file's pauses of up to 2 s reach the model whole
-_LIVE_MARGIN_BEFORE = 12
-_LIVE_MARGIN_AFTER = 19  # the pause that ends a live clip
+# A threshold, and the frames of 32 ms that are kept before and after those that pass it.
+_FILE_GATE = 0.1, 31, 31  # the faintest doubt keeps a frame, and pauses of up to 2 s reach the model whole
+_LIVE_GATE = 0.3, 12, 19  # a pause of 0.6 s ends a clip
 _MOST_TOKEN_CHARACTERS = 64
 _OTHER_CODES = {"jv": "jw", "nb": "no", "fil": "tl", "iw": "he"}  # and Whisper's own for those languages
 
@@ -51,10 +50,11 @@ class WhisperRecogniser:
         if request.translate and not manifest.languages:
             raise Error(f"{manifest.source} knows only English, so it cannot translate; use a multilingual model")
         instruction = Instruction(self._language(request.language), self._prompt(request.prompt), request.translate)
-        before, after = (_LIVE_MARGIN_BEFORE, _LIVE_MARGIN_AFTER) if request.live else (_MARGIN, _MARGIN)
+        threshold, before, after = _LIVE_GATE if request.live else _FILE_GATE
         cutting = Cutting(
             self._detector,
             window=manifest.frames * FRAME_SAMPLES,
+            threshold=threshold,
             margin_before=before,
             margin_after=after if request.skip_silence else math.inf,
             ends_at_silence=request.live,

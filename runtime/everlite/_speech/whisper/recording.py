@@ -12,7 +12,7 @@ from everlite._speech.transcript import Span, Transcript, segments_of
 from everlite._speech.whisper.clips import SPEECH, Clip
 from everlite._speech.whisper.state import WhisperState, Window, spaced
 from everlite._speech.whisper.task import Heard, Instruction, WindowTask
-from everlite._speech.whisper.words import Word, words_of
+from everlite._speech.whisper.words import Word, skipped_speech, words_of
 from everlite.format.manifest import RATE
 from everlite.format.seq2seq import Seq2SeqManifest
 from everlite.text.tokenizer import Tokenizer
@@ -20,6 +20,8 @@ from everlite.text.tokenizer import Tokenizer
 _PASS_FRAMES = 25  # of new live audio, 0.8 s, before its clip is heard again
 _LEAST_SPEECH_FRAMES = 3  # in a clip that is worth a window
 _LEAST_SPLIT_FRAMES = 125  # 4 s
+_MOST_SPLITS = 3
+_SPLIT_REACH = 16  # frames
 _MAX_LEAD_SECONDS = 5  # of a live stream's audio over the clock
 # Whisper's own test for a window in which nothing is said: both must hold.
 _NO_SPEECH = 0.6
@@ -82,9 +84,8 @@ class WhisperRecording:
             words = self._words(clip, heard, is_given)
             if step.passing:
                 state = state.after_pass(words, len(clip))
-            elif heard.cut and not is_given and len(clip) >= _LEAST_SPLIT_FRAMES:
-                cut = clip.pause(len(clip) // 2, len(clip) // 4)
-                windows[index : index + 1] = self._windows([clip.part(0, cut), clip.part(cut)])
+            elif not is_given and (parts := self._parts_to_retry(windows[index], heard)):
+                windows[index : index + 1] = parts
             else:
                 windows[index] = Window(clip, words)
             if words and language == state.language and (state.agreed or not step.passing):
@@ -141,8 +142,22 @@ class WhisperRecording:
     def _has_speech(self, clip: Clip) -> bool:
         return not self._settings.skip_silence or (clip.probabilities >= SPEECH).sum() >= _LEAST_SPEECH_FRAMES
 
-    def _windows(self, clips: Sequence[Clip]) -> list[Window]:
-        return [Window(clip, None if self._has_speech(clip) else ()) for clip in clips]
+    def _windows(self, clips: Sequence[Clip], splits: int = 0) -> list[Window]:
+        return [Window(clip, None if self._has_speech(clip) else (), splits) for clip in clips]
+
+    def _parts_to_retry(self, window: Window, heard: Heard) -> list[Window]:
+        """The model seldom loops, or passes over some speech, in the parts of a clip as it did in the whole."""
+        clip = window.clip
+        if len(clip) < _LEAST_SPLIT_FRAMES or window.splits == _MOST_SPLITS:
+            return []
+        skipped = skipped_speech(clip, heard) if self.state.cutter.cutting.detector else None
+        if heard.cut:
+            cut = clip.pause(len(clip) // 2, len(clip) // 4)
+        elif skipped:
+            cut = clip.pause(min(skipped, key=lambda frame: abs(frame - len(clip) // 2)), _SPLIT_REACH)
+        else:
+            return []
+        return self._windows([clip.part(0, cut), clip.part(cut)], window.splits + 1)
 
     def _without_later_words(self, clip: Clip, agreed: Sequence[Word]) -> Window:
         """Live speech that outgrows a window is cut in an earlier pause, and words after that may be out already."""
@@ -157,12 +172,15 @@ class WhisperRecording:
         earlier = None
         if state.windows and state.windows[0].words is not None:  # a step with no task writes it first
             return {}
+        # As in transformers. Without timestamps, the model often stops early in a full window.
+        is_whole_recording = state.drained and not state.steps and len(state.windows) == 1
+        instruction = settings.instruction._replace(timestamps=not settings.live and not is_whole_recording)
         for index, clip in list(clips.items())[: settings.batch_size]:
             given = () if index else state.agreed
             tokens = tuple(token for word in given for token in word.tokens)
             logprobs = tuple(logprob for word in given for logprob in word.logprobs)
             heard = Heard(tokens, logprobs, state.language)
-            earlier = WindowTask(settings.manifest, clip.samples, settings.instruction, heard, earlier, live)
+            earlier = WindowTask(settings.manifest, clip.samples, instruction, heard, earlier, live)
             tasks[index] = earlier
         return tasks
 
@@ -171,4 +189,4 @@ class WhisperRecording:
         is_unsure = mean_logprob < _UNSURE_LOGPROB or heard.cut
         if (heard.no_speech or 0) > _NO_SPEECH and is_unsure and not is_given:
             return []
-        return spaced(words_of(self._settings.tokenizer, clip, heard.tokens, heard.logprobs, heard.frames or ()))
+        return spaced(words_of(self._settings.tokenizer, clip, heard, self._settings.manifest.tokens.end))

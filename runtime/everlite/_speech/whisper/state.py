@@ -21,6 +21,7 @@ def _text(words: Sequence[Word]) -> str:
 class Window:
     clip: Clip
     words: Sequence[Word] | None = None  # once it has been heard
+    splits: int = 0  # that made it from a longer one
 
 
 @dataclass(frozen=True)

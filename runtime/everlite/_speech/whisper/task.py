@@ -9,12 +9,11 @@ import numpy as np
 
 from everlite._engine.task import Task
 from everlite._speech.whisper.backend import Decoded, Rows
+from everlite._speech.whisper.choosing import Chooser, loop_start
 from everlite._state.kv import KVCache
 from everlite.common.arrays import Array
 from everlite.format.seq2seq import FRAME_SAMPLES, Seq2SeqManifest
 
-_LEAST_REPEATS = 4  # a loop has so many turns,
-_LEAST_LOOP_TOKENS = 32  # and so many tokens
 _SAME_LANGUAGE = 0.02  # the probability down to which a window is taken to be in the language of the one before
 
 
@@ -36,13 +35,14 @@ class Instruction(NamedTuple):
     language: str | None  # None to detect it
     prompt: Sequence[int]
     translate: bool
+    timestamps: bool = False  # whether the text is written in timed segments
 
 
 @dataclass(frozen=True)
 class Heard:
     """Replaced whole at each step."""
 
-    tokens: tuple[int, ...]  # of the text
+    tokens: tuple[int, ...]  # of the text, with any timestamps
     logprobs: tuple[float, ...]
     language: str | None = None
     no_speech: float | None = None  # a probability; None until the decoder has listened
@@ -50,20 +50,6 @@ class Heard:
     ending: float | None = None  # the log-probability of the end token, or 0 if the text was cut
     cut: bool = False  # it looped, or filled the context
     frames: tuple[int, ...] | None = None  # where each token starts, and the last ends
-
-
-def loop_start(tokens: Sequence[int]) -> int | None:
-    """If the tokens end in a loop, the index at which its second turn starts."""
-    for period in range(1, len(tokens) // _LEAST_REPEATS + 1):
-        length = max(_LEAST_REPEATS * period, _LEAST_LOOP_TOKENS)
-        if tokens[-1] != tokens[-1 - period] or length > len(tokens):
-            continue
-        if tokens[period - length :] == tokens[-length:-period]:
-            start = len(tokens) - length
-            while start and tokens[start - 1] == tokens[start - 1 + period]:
-                start -= 1
-            return start + period
-    return None
 
 
 def _softmax(logits: Array) -> Array:
@@ -92,7 +78,7 @@ class WindowTask(Task[Work, Any]):
         self._earlier = earlier
         self.cache: KVCache | None = None
         self._queries = np.zeros(0, np.float32)  # [positions, alignment heads * head size]
-        self._suppressed = np.array(manifest.suppress_tokens, np.int64)
+        self._chooser = Chooser(manifest, instruction.timestamps)
         self.heard = given
 
     @property
@@ -139,7 +125,9 @@ class WindowTask(Task[Work, Any]):
         task = control.translate if self._instruction.translate else control.transcribe
         if task is not None and self.heard.language:
             prefix += [self._manifest.languages[self.heard.language], task]
-        return [*prefix, control.no_timestamps]
+        if not self._chooser.timestamps:
+            prefix.append(control.no_timestamps)
+        return prefix
 
     def _listened(self, logits: Array) -> Heard:
         """After the start token alone, the logits tell the language, and whether anything is said."""
@@ -158,21 +146,16 @@ class WindowTask(Task[Work, Any]):
         heard = self.heard
         read = heard.read + len(output.queries)
         self._queries[heard.read : read] = output.queries
-        logits = output.logits
-        logits[self._suppressed] = -np.inf
-        if not heard.tokens:
-            logits[manifest.begin_suppress_tokens] = -np.inf
-        logits = logits[: manifest.tokens.end + 1]  # all later ids are control tokens or timestamps
-        token = int(logits.argmax())
-        logprob = -math.log(np.exp(logits - logits[token]).sum())
+        token, logprob = self._chooser.choose(output.logits, heard.tokens)
         if token == manifest.tokens.end:
             return replace(heard, read=read, ending=logprob)
         if read == manifest.max_context:
             return replace(heard, read=read, ending=0.0, cut=True)
         tokens = (*heard.tokens, token)
         logprobs = (*heard.logprobs, logprob)
-        stop = loop_start(tokens)
-        if stop is None:
+        places = [index for index, token in enumerate(tokens) if token < manifest.tokens.end]  # of the text
+        second_turn = loop_start([tokens[index] for index in places])
+        if second_turn is None:
             return Heard(tokens, logprobs, heard.language, heard.no_speech, read)
-        stop = min(max(stop, self._given), len(heard.tokens))
+        stop = min(max(places[second_turn], self._given), len(heard.tokens))
         return replace(heard, tokens=tokens[:stop], logprobs=logprobs[:stop], read=read, ending=0.0, cut=True)

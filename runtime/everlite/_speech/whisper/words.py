@@ -1,5 +1,6 @@
 """A window's tokens become words, on the stream's clock."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from everlite._speech.detector import FRAME
 from everlite._speech.transcript import UNSPACED
-from everlite._speech.whisper.clips import Clip
+from everlite._speech.whisper.clips import SPEECH, Clip
+from everlite._speech.whisper.task import Heard
 from everlite.format.seq2seq import FRAME_SAMPLES
 from everlite.text.tokenizer import Tokenizer
 
 _MOST_CHARACTER_TOKENS = 4  # a character has up to four bytes, each of which may be a token
+_MOST_TOKEN_FRAMES = 40  # 1.3 s
 _FAINT_SPEECH = 0.2  # a probability
 _LEAST_PAUSE_FRAMES = 8
 
@@ -47,11 +50,26 @@ def _spoken(clip: Clip, start: int, stop: int) -> tuple[int, int]:
     return max(start, int(longest[0]) * FRAME), min(stop, (int(longest[-1]) + 1) * FRAME)
 
 
-def words_of(
-    tokenizer: Tokenizer, clip: Clip, tokens: Sequence[int], logprobs: Sequence[float], frames: Sequence[int]
-) -> list[Word]:
-    """`frames` has the encoder's frame at which each token starts, and then the one at which the last ends."""
-    samples = [min(frame * FRAME_SAMPLES, len(clip.samples)) for frame in frames]
+def _edges(clip: Clip, heard: Heard) -> list[int]:
+    """The sample at which each token starts, and then the end token."""
+    return [min(frame * FRAME_SAMPLES, len(clip.samples)) for frame in heard.frames or ()]
+
+
+def skipped_speech(clip: Clip, heard: Heard) -> tuple[int, int] | None:
+    """The first frames of the clip that have much speech and only one token, which therefore cannot spell it."""
+    edges = [sample // FRAME for sample in _edges(clip, heard)]
+    for start, stop in itertools.pairwise([*edges, len(clip)]):
+        if (clip.probabilities[start:stop] >= SPEECH).sum() > _MOST_TOKEN_FRAMES:
+            return start, stop
+    return None
+
+
+def words_of(tokenizer: Tokenizer, clip: Clip, heard: Heard, end_token: int) -> list[Word]:
+    places = [index for index, token in enumerate(heard.tokens) if token < end_token]  # of the text, among timestamps
+    tokens = [heard.tokens[index] for index in places]
+    logprobs = [heard.logprobs[index] for index in places]
+    edges = _edges(clip, heard)
+    samples = [edges[index] for index in places]
     pieces = _pieces(tokenizer, tokens)
     bounds = [*(index for index, _ in pieces), len(tokens)]
     groups: list[list[int]] = []  # of pieces
@@ -65,7 +83,7 @@ def words_of(
     for group in groups:
         own = slice(bounds[group[0]], bounds[group[-1] + 1])
         said = [at for at in group if any(map(str.isalnum, pieces[at][1]))] or group
-        start, stop = _spoken(clip, samples[bounds[said[0]]], samples[bounds[said[-1] + 1]])
+        start, stop = _spoken(clip, samples[bounds[said[0]]], edges[places[bounds[said[-1] + 1] - 1] + 1])
         last = max(start, stop - 1)  # the sample at `stop` may come after a silence that was left out
         starts = [start, *(min(max(sample, start), last) for sample in samples[own][1:])]
         times = tuple(round(clip.stream_seconds(sample), 2) for sample in starts)
