@@ -35,7 +35,8 @@ def write_whisper(source: Source, config: nn.Config, options: Options, folder: P
     files = TensorFiles.of(source)
     network = whisper.build(nn.Builder(lambda: files), sizes, alignment_heads)
     files.require_all_claimed()
-    weights = Weights(run_speech_passes(network, options.weights))
+    # The decoder's outliers cause most of int8's error, and it has so few rows that spreading them costs little.
+    weights = Weights(run_speech_passes(network, options.weights, delicate=ordered(network.decoder["hidden"])))
     encoder = cache_layout(ordered(network.hidden), options.cache)
     cache = cache_layout(ordered(network.decoder["hidden"]), options.cache)
 

@@ -1,13 +1,19 @@
 """The passes that every speech model goes through."""
 
+from collections.abc import Collection
+
 from everlite_export._checkpoint.matrix import Matrix
+from everlite_export._ops import Linear, Node
 from everlite_export._ops.network import Network
 from everlite_export._passes import basis, fold, quantize
 from everlite_export._tflite.graph import DType, Stored
 
 
-def run_speech_passes(network: Network, weights: DType) -> dict[Matrix, Stored]:
+def run_speech_passes(network: Network, weights: DType, delicate: Collection[Node] = ()) -> dict[Matrix, Stored]:
+    """The outliers in the inputs of int4 products are spread, and so are those of int8 ones among `delicate`."""
     fold.fold_scales(network)
     types = quantize.speech_types(network, weights)
-    basis.spread_outliers(network, {matrix for matrix, dtype in types.items() if dtype == "int4"})
+    spread = {matrix for matrix, dtype in types.items() if dtype == "int4"}
+    spread |= {node.matrix for node in delicate if isinstance(node, Linear) and types[node.matrix] == "int8"}
+    basis.spread_outliers(network, spread)
     return quantize.round_all(quantize.speech_types(network, weights))  # of the matrices as they are now

@@ -50,7 +50,7 @@ class SpeechModel:
         self.languages = self._recogniser.languages
         self.lookahead = self._recogniser.lookahead
         self.takes_prompt = self._recogniser.takes_prompt
-        self._scheduler = Scheduler(self._recogniser.runner, max_active=sys.maxsize)
+        self._scheduler: Scheduler[Any] = Scheduler(self._recogniser.runner, max_active=sys.maxsize)
         self._transcriber = Transcriber(self._scheduler)
 
     def stream(

@@ -23,9 +23,9 @@ _LEAST_SPLIT_FRAMES = 125  # 4 s
 _MOST_SPLITS = 3
 _SPLIT_REACH = 16  # frames
 _MAX_LEAD_SECONDS = 5  # of a live stream's audio over the clock
-# Whisper's own test for a window in which nothing is said: both must hold.
-_NO_SPEECH = 0.6
-_UNSURE_LOGPROB = -1.0
+_UNSURE_LOGPROB = -1.0  # text under this mean is taken for invented,
+_NO_SPEECH = 0.6  # if the model also gives this probability that nothing is said,
+_LITTLE_VOICE = 0.05  # or the detector heard a voice in under this share of the clip
 
 
 @dataclass(frozen=True)
@@ -187,6 +187,7 @@ class WhisperRecording:
     def _words(self, clip: Clip, heard: Heard, is_given: bool) -> list[Word]:
         mean_logprob = (sum(heard.logprobs) + (heard.ending or 0)) / (len(heard.tokens) + 1)
         is_unsure = mean_logprob < _UNSURE_LOGPROB or heard.cut
-        if (heard.no_speech or 0) > _NO_SPEECH and is_unsure and not is_given:
+        has_little_voice = self._settings.skip_silence and (clip.probabilities >= SPEECH).mean() < _LITTLE_VOICE
+        if is_unsure and not is_given and ((heard.no_speech or 0) > _NO_SPEECH or has_little_voice):
             return []
         return spaced(words_of(self._settings.tokenizer, clip, heard, self._settings.manifest.tokens.end))
