@@ -13,7 +13,10 @@ LINE_CHARACTERS = 42
 LONGEST_SECONDS = 7
 _SHORTEST_SECONDS = 1.0  # one word would otherwise flash by
 _LONGEST_NAME = 20  # characters; the middle of a longer one is left out
-_CLAUSE_ENDS = ",;:.?!\u3001\u3002\uff0c\uff01\uff1f"
+_SENTENCE_ENDS = tuple(".?!\u3002\uff01\uff1f")
+_CLAUSE_ENDS = (*_SENTENCE_ENDS, *",;:\u3001\uff0c")
+_JOINED_PAUSE_SECONDS = 0.9
+_MOST_JOINED_CHARACTERS = 400
 _CLAUSE_BONUS = 0.15  # a break after a clause is worth being this share of the text from its middle
 _PAUSE_BONUS = 0.3  # and one in a pause this share, for each second
 
@@ -125,12 +128,26 @@ class _Segment:
         return cost - _PAUSE_BONUS * max(0, self._starts[place] - self._ends[place - 1])
 
 
+def _sentences(segments: list[everlite.Span]) -> list[everlite.Span]:
+    """Joins the segments that were cut only for their length, since a clause is a better place."""
+    joined = segments[:1]
+    for segment in segments[1:]:
+        before = joined[-1]
+        goes_on = before.speaker == segment.speaker and not before.text.endswith(_SENTENCE_ENDS)
+        is_near = segment.start - before.end < _JOINED_PAUSE_SECONDS
+        if goes_on and is_near and " " in before.text and len(before.text) < _MOST_JOINED_CHARACTERS:
+            joined[-1] = replace(before, text=f"{before.text} {segment.text}", end=segment.end)
+        else:
+            joined.append(segment)
+    return joined
+
+
 def cues(transcript: everlite.Transcript) -> list[Cue]:
     words: dict[str | None, collections.deque[everlite.Span]] = collections.defaultdict(collections.deque)
     for word in transcript.words:
         words[word.speaker].append(word)
     found: list[Cue] = []
-    for span in transcript.segments:
+    for span in _sentences(transcript.segments):
         segment = _Segment(span, words[span.speaker])
         if segment.text:
             found += segment.cues(0, len(segment.text))

@@ -3,9 +3,8 @@
 import shutil
 from pathlib import Path
 
-from everlite import Error
 from everlite.format import manifest
-from everlite_export import _notices, _trial, _writing, nn
+from everlite_export import _trial, _writing, nn
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles
 from everlite_export._detector import write_detector
@@ -42,12 +41,6 @@ SPEECH_TYPES = {"nemotron_asr_streaming": _write_nemotron, "nemotron3_5_asr": _w
 
 
 def write_speech(source: Source, config: nn.Config, options: Options, folder: Path) -> None:
-    # int4 asks for calibration by default, so there only a text of the user's is a mistake.
-    calibrates = isinstance(options.calibrate, Path) or (options.calibrate and options.weights != "int4")
-    for name, given in {"calibrate": calibrates, "lora": options.lora, "drafter": options.drafter}.items():
-        if given:
-            raise Error(f"{source.name} is a speech model, and {name} is for text models")
-    if options.device == "gpu":
-        _notices.warn(f"{source.name} is a speech model, so it is exported for the CPU alone")
+    options.require_plain(source.name, "a speech")
     SPEECH_TYPES[config.get("model_type")](source, config, options, folder)
     _trial.try_out(folder)

@@ -1,5 +1,6 @@
 """A subtitle has at most two lines of 42 characters, and 7 seconds, and loses no text."""
 
+import dataclasses
 import io
 import unicodedata
 
@@ -57,6 +58,9 @@ def test_cuts_fall_between_words_at_clauses_and_take_the_words_times():
         (0, 2.5, ["It was the middle of a", "long and rainy afternoon,"]),
         (2.5, 2.75, ["and nobody in the house had", "thought to close the windows"]),
     ]
+    whole = spoken([(word, 0, 0.25) for word in text.split()])
+    halves = [everlite.Span(text[:76], 0, 4), everlite.Span(text[77:], 4, 5.25)]  # as a model's are cut
+    assert cues(dataclasses.replace(whole, segments=halves)) == found
     paused = cues(spoken([("one", 0, 1), ("two", 8, 1), ("three", 0, 1), ("four", 0, 1)]))
     assert paused == [(0, 1, ["one"]), (9, 3, ["two three four"])]
 

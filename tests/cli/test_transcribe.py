@@ -23,10 +23,11 @@ import websockets
 import websockets.sync.client
 
 import everlite
-from everlite_cli import listening, transcripts
+import everlite_export
+from everlite_cli import cues, listening, transcripts
+from support import detectors, tiny_whisper
 from support.commands import COMMAND, refused
 from support.commands import everlite as command
-from support.detectors import bursts
 from support.paths import ROOT
 from support.realtime import connect, until
 from support.recordings import read, written
@@ -34,7 +35,7 @@ from support.serving import serving
 from support.tiny_speech import sound
 
 PCM = (sound(5, 2) * 32768).astype(np.int16)
-TALK = (bursts(1, 2, 1.5, 1.2, 0.4, 1, 2) * 32767).astype(np.int16)
+TALK = (detectors.bursts(1, 2, 1.5, 1.2, 0.4, 1, 2) * 32767).astype(np.int16)
 
 
 def test_bad_files(tmp_path):
@@ -93,10 +94,14 @@ def test_live_formats(utterances):
     assert [(record["start"], record["text"]) for record in records] == [(said.start, said.text) for said in utterances]
     segments = [segment for utterance in utterances for segment in utterance.transcript.segments]
     assert [row["start_time"] for row in json.loads("".join(pieces("seglst")))] == [span.start for span in segments]
-    words = [word for utterance in utterances for word in utterance.transcript.words]
+    expected = [cue.start for utterance in utterances for cue in cues.cues(utterance.transcript)]
     for kind in ("srt", "vtt"):
-        whole = transcripts.subtitles(everlite.Transcript("", [], [], words, segments, 9, None), kind)
-        assert re.sub("-->.*", "", "".join(pieces(kind))) == re.sub("-->.*", "", whole) + "\n"
+        assert all(piece.endswith("\n\n") for piece in pieces(kind)[1:-1])
+        with av.open(io.BytesIO("".join(pieces(kind)).encode())) as container:
+            starts = [packet.pts / 1000 for packet in container.demux() if packet.size]
+        assert starts == pytest.approx(expected, abs=1e-3)
+    numbers = re.findall(r"^(\d+)\n.* --> ", "".join(pieces("srt")), re.MULTILINE)
+    assert list(map(int, numbers)) == list(range(1, len(expected) + 1))
     terminal = transcripts.LiveFormat("text", word_by_word=True)
     assert terminal.of(everlite.Utterance(0, 1, "a b", " b", None)) == " b"
     assert terminal.of(utterances[0]) == utterances[0].text + "\n"
@@ -119,9 +124,9 @@ def test_ffmpeg_reads_our_subtitles_as_text(kind):
     segments = [everlite.Span("a <b> & --> c", 0.08, 0.4, "ann"), everlite.Span("d", 3661.5, 3663)]
     text = transcripts.subtitles(everlite.Transcript("", [], [], [], segments, 4000, None), kind)
     with av.open(io.BytesIO(text.encode())) as container:
-        cues = [(float(p.pts * p.time_base), p.decode()[0].ass.decode()) for p in container.demux() if p.size]
-    assert [start for start, _ in cues] == [0.08, 3661.5]
-    assert cues[0][1].replace("\u2060", "").endswith("a <b> & --> c")
+        shown = [(float(p.pts * p.time_base), p.decode()[0].ass.decode()) for p in container.demux() if p.size]
+    assert [start for start, _ in shown] == [0.08, 3661.5]
+    assert shown[0][1].replace("\u2060", "").endswith("a <b> & --> c")
 
 
 def test_mistakes(speech, bundle, talk):
@@ -219,7 +224,75 @@ def test_realtime(server, ears):
             assert text == done.transcript == stream.finish().text
 
 
-def test_the_detector_ends_realtime_turns(detecting):
+@pytest.fixture(scope="module")
+def whisper(loudness, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whisper")
+    tiny_whisper.write_checkpoint(folder / "checkpoint")
+    with detectors.using(loudness):
+        bundle = everlite_export.export(folder / "checkpoint", folder / "bundle", "float32")
+    with everlite.load(bundle, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def detecting_server(detecting, whisper):
+    with serving(detecting, whisper.path, "-t", 1) as running:
+        yield running
+
+
+def test_whispers_flags(whisper, tmp_path):
+    soundfile.write(tmp_path / "talk.wav", TALK, 16000)
+    options = {"prompt": "a b", "translate": True, "skip_silence": False}
+    expected = whisper.transcribe(TALK, **options)
+    for name in options:
+        others = {key: value for key, value in options.items() if key != name}
+        assert whisper.transcribe(TALK, **others).logprobs != expected.logprobs
+    words = "--prompt=a b", "--translate", "--noskip-silence", "-f=json", "-t=1"
+    report = json.loads(command("transcribe", whisper.path, tmp_path / "talk.wav", *words).stdout)
+    assert report["logprobs"] == pytest.approx(expected.logprobs, abs=1e-5)
+
+
+def test_whispers_routes(detecting_server, whisper, talk):
+    audio = detecting_server.client.audio
+    seen = set()
+    for route, translate, prompt in [
+        (audio.transcriptions, False, ""),
+        (audio.transcriptions, False, "a b"),
+        (audio.translations, True, "a b"),
+    ]:
+        expected = whisper.transcribe(talk, prompt=prompt, translate=translate)
+        reply = route.create(model=str(whisper.path), file=talk, prompt=prompt, response_format="verbose_json")
+        assert (reply.text, reply.language) == (expected.text, expected.language)
+        total = sum(segment.avg_logprob * len(segment.tokens) for segment in reply.segments)
+        assert total == pytest.approx(sum(expected.logprobs), abs=1e-4)
+        seen.add(round(total, 3))
+    assert len(seen) == 3
+
+
+def test_whisper_takes_a_realtime_prompt(detecting_server, whisper):
+    def text(prompt):
+        stream = whisper.stream(prompt=prompt)
+        return stream.push(PCM[:12000]) + stream.flush()  # too short for a partial pass
+
+    prompt = next(prompt for prompt in ("a", "b c", "d e f", "g h i j k") if text(prompt) != text(None))
+    with connect(detecting_server) as connection:
+        transcription = {"model": str(whisper.path), "prompt": prompt}
+        settings = {"format": {"rate": 16000}, "transcription": transcription, "turn_detection": None}
+        connection.session.update(session={"type": "transcription", "audio": {"input": settings}})
+        connection.input_audio_buffer.append(audio=base64.b64encode(PCM[:12000].tobytes()).decode())
+        connection.input_audio_buffer.commit()
+        assert until(connection, "completed")[-1].transcript == text(prompt)
+
+
+def test_piped_audio_that_waits_is_joined(tmp_path, monkeypatch):
+    (tmp_path / "raw").write_bytes(np.tile(TALK, 5).tobytes() + b"\0")
+    with (tmp_path / "raw").open() as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        blocks = list(listening.piped())
+    assert len(blocks) == 2 and np.array_equal(np.concatenate(blocks), np.tile(TALK, 5))
+
+
+def test_the_detector_ends_realtime_turns(detecting_server, detecting):
     def turns(connection, count):
         events = [event for _ in range(count) for event in until(connection, "completed")]
         kinds = [event.type.split(".")[-1] for event in events if not event.type.endswith("delta")]
@@ -234,9 +307,10 @@ def test_the_detector_ends_realtime_turns(detecting):
 
     def update(connection, **detection):
         settings = {"format": {"rate": 16000}, "turn_detection": {"type": "server_vad", **detection}}
+        settings["transcription"] = {"model": str(detecting)}
         connection.session.update(session={"type": "transcription", "audio": {"input": settings}})
 
-    with serving(detecting, "-t", 1) as server, connect(server) as connection:
+    with connect(detecting_server) as connection:
         update(connection)
         until(connection, "updated")
         for piece in np.array_split(TALK, 50):

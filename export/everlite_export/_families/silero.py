@@ -71,14 +71,18 @@ def _lstm_projection(m: nn.Builder, x: Node, suffix: str) -> Node:
     return ops.Linear([x], width, matrix, m.tensor(f"lstm_cell.bias_{suffix}", width))
 
 
+def _quarter(gates: Node, index: int) -> Node:
+    return ops.Slice.of(gates, index * HIDDEN_SIZE, (index + 1) * HIDDEN_SIZE)
+
+
 def _lstm_cell(m: nn.Builder) -> tuple[Node, Node]:
     """The new hidden state and the new cell."""
     gates = ops.Input([], 4 * HIDDEN_SIZE, "gates") + _lstm_projection(m, ops.Input([], HIDDEN_SIZE, "hidden"), "hh")
-    parts = [ops.Slice.of(gates, start, start + HIDDEN_SIZE) for start in range(0, gates.width, HIDDEN_SIZE)]
-    input_gate = m.activate(parts[0], "sigmoid")
-    forget_gate = m.activate(parts[1], "sigmoid")
-    candidate = m.activate(parts[2], "tanh")
-    output_gate = m.activate(parts[3], "sigmoid")
+    opened = m.activate(gates, "sigmoid")  # one operator for the three gates costs less than one for each
+    input_gate = _quarter(opened, 0)
+    forget_gate = _quarter(opened, 1)
+    candidate = m.activate(_quarter(gates, 2), "tanh")
+    output_gate = _quarter(opened, 3)
     cell = forget_gate * ops.Input([], HIDDEN_SIZE, "cell") + input_gate * candidate
     return output_gate * m.activate(cell, "tanh"), cell
 

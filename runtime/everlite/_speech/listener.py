@@ -20,6 +20,7 @@ from everlite.common.errors import Error
 from everlite.format.bundle import PathLike
 from everlite.format.manifest import FRAME_SECONDS, RATE
 
+_USUAL_THRESHOLD = 0.5
 _MOST_PADDING_SECONDS = 10
 _MOST_SECONDS = 30 * 24 * 3600  # of a pause or an utterance
 _SHORTEST_WORD_PAUSE = RATE  # with no detector a pause is a time with no new word, and words come late and in chunks
@@ -93,7 +94,7 @@ class Listener:
         translate: bool = False,
         skip_silence: bool = True,
         pause: float | None = 0.8,
-        threshold: float = 0.5,
+        threshold: float = _USUAL_THRESHOLD,
         padding: float = 0.3,
         longest: float = 30,
     ) -> None:
@@ -110,9 +111,9 @@ class Listener:
         if speakers is not None:
             self._activity = read_rttm(checks.path("speakers", speakers), None)
             names = self._activity.names
-        self._open = functools.partial(
-            model.stream, language, names, prompt=prompt, translate=translate, skip_silence=skip_silence
-        )
+        self._open = functools.partial(model.stream, language, names, prompt=prompt, translate=translate)
+        if not skip_silence or threshold < _USUAL_THRESHOLD:  # a stream would skip the faint voices that this lets in
+            self._open = functools.partial(self._open, skip_silence=False)
         self._open()  # refuses now what the model cannot do
         self._resample = ResumableResampler(rate)
         self._detector = None
