@@ -6,7 +6,7 @@ from pathlib import Path
 from everlite import Error, Tokenizer
 from everlite.common.records import read_optional_json
 from everlite.format import manifest
-from everlite.format.embedding import MAX_LENGTH, EmbeddingManifest, Framing, Pooling
+from everlite.format.embedding import FUSED_ENCODE, MAX_LENGTH, TILED_ENCODE, EmbeddingManifest, Framing, Pooling
 from everlite.text import settings as text
 from everlite.text import tokenizer_config
 from everlite_export import _ops as ops
@@ -22,6 +22,7 @@ from everlite_export._targets import embedding, fused
 from everlite_export._targets.decoder import cache_layout
 from everlite_export._targets.direct import DirectLowering
 from everlite_export._targets.lowering import Lowering, Weights
+from everlite_export._targets.tiled import TiledLowering
 
 _PROBE = "a"
 
@@ -70,10 +71,16 @@ def _pooling(recipe: Recipe, network: nn.EncoderNetwork) -> Pooling:
     return Pooling(recipe.modes, recipe.include_prompt, head_width, recipe.normalise, kept)
 
 
+def _is_bert(network: nn.EncoderNetwork) -> bool:
+    return any(isinstance(node, ops.LayerNorm) for node in network.nodes())
+
+
 def _run_passes(network: nn.EncoderNetwork, options: Options) -> Weights:
     fold.fold_scales(network)
+    fold.fold_post_norms(network)
     if options.weights != "float32":
-        basis.change_basis(network)
+        # After a LayerNorm or a GELU the factors are an operation of their own, and on BERT they gain nothing.
+        basis.change_basis(network, with_factors=not _is_bert(network))
     return Weights(quantize.round_all(quantize.text_types(network, options.weights)))
 
 
@@ -94,12 +101,19 @@ def write_embedding(source: Source, config: nn.Config, options: Options, folder:
     layout = cache_layout(nodes, options.cache)
     heads = embedding.lower_head(network, weights, Lowering)
     portable_graph = embedding.lower_portable(network, weights, layout)
-    fused_graph = embedding.lower_fused(network, weights, layout, Lowering)
+    fused_graph = embedding.lower_fused(FUSED_ENCODE, network, weights, layout, Lowering)
     direct_graphs = []
     if options.weights != "float32":
-        direct_graphs.append(embedding.lower_fused(network, weights, layout, DirectLowering))
+        direct_graphs.append(embedding.lower_fused(FUSED_ENCODE, network, weights, layout, DirectLowering))
         direct_graphs += embedding.lower_head(network, weights, DirectLowering)
-    tables = _writing.write_graphs(source, [portable_graph, fused_graph, *heads, *direct_graphs], folder)
+    graphs = [portable_graph, fused_graph, *heads, *direct_graphs]
+    tiled = None
+    if options.weights == "int8" and _is_bert(network):
+        tiled_graph = embedding.lower_fused(TILED_ENCODE, network, weights, layout, TiledLowering)
+        if any(operator.code == manifest.TILED_LINEAR for operator in tiled_graph.operators):
+            graphs.append(tiled_graph)
+            tiled = fused.describe([tiled_graph, *direct_graphs[1:]])  # with the same head
+    tables = _writing.write_graphs(source, graphs, folder)
     (folder / manifest.TOKENIZER).write_bytes(_lower_casing(tokenizer) if recipe.lower_case else tokenizer_file)
     attends = [node for node in nodes if isinstance(node, ops.Attend)]
     description = EmbeddingManifest(
@@ -107,6 +121,7 @@ def write_embedding(source: Source, config: nn.Config, options: Options, folder:
         options={"weights": options.weights, "cache": options.cache},
         fused=fused.describe([fused_graph, *heads]),
         direct=fused.describe(direct_graphs),
+        tiled=tiled,
         tables=tables or None,
         hidden_size=network.states.width,
         heads=attends[0].width // attends[0].head_dim,

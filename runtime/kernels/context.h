@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct TensorType TensorType;
 
-enum { MOST_OPERATORS = 5 };
+enum { MOST_OPERATORS = 6 };
 
 // What LiteRT hands back to an operator.
 typedef struct {

@@ -4,7 +4,8 @@
 
 #include "system.h"
 
-static const Operator *const OPERATORS[MOST_OPERATORS] = {&ATTENTION, &LINEAR, &CONVOLUTION, &SCAN, &EXPERTS};
+static const Operator *const OPERATORS[MOST_OPERATORS] = {&ATTENTION, &LINEAR,  &CONVOLUTION,
+                                                          &SCAN,      &EXPERTS, &TILED_LINEAR};
 
 static int init(void *binding, const void *options, size_t bytes) { return 0; }
 

@@ -37,7 +37,7 @@ static inline int has_shape(const Matrix *matrix, int64_t rows, int64_t columns)
 // An operator gets no options from LiteRT, so its settings are a constant input, int32 [1, words]. Whether it fits.
 int read_settings(const Tensor *tensor, void *settings, size_t bytes);
 
-extern const Operator ATTENTION, LINEAR, CONVOLUTION, SCAN, EXPERTS;
+extern const Operator ATTENTION, LINEAR, CONVOLUTION, SCAN, EXPERTS, TILED_LINEAR;
 
 // Runs an operator with no LiteRT. `name` must be one of ours.
 EVERLITE_API Status everlite_run(Context *context, const char *name, const Tensor *inputs, int input_count,

@@ -146,7 +146,7 @@ def _products_by_input(network: Network, without: Collection[Matrix] = ()) -> di
     return groups
 
 
-def change_basis(network: Network) -> None:
+def change_basis(network: Network, with_factors: bool = True) -> None:
     """Expects the norms' gains to be folded into the weights."""
     nodes = network.nodes()
     shared = network.shared()
@@ -159,8 +159,10 @@ def change_basis(network: Network) -> None:
         if values:
             assert isinstance(source, Attend)
             change.values(source, readers, values)
-        else:
+        elif with_factors:
             change.inputs(readers[0].inputs[0], readers)  # not `source`, if that was a shared table's look-up
+        else:
+            _mix_inputs(readers[0].inputs[0], readers, _SMALLEST_BLOCK)
     for node in nodes:
         if isinstance(node, Experts):
             change.experts(node)

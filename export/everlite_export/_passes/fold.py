@@ -6,7 +6,7 @@ import numpy as np
 
 from everlite.common.arrays import Array
 from everlite_export._checkpoint.matrix import Matrix
-from everlite_export._ops import Experts, Linear, Node, PositionScale, Rope, Scale
+from everlite_export._ops import Add, Experts, Linear, Node, PositionScale, Rope, Scale, Shift
 from everlite_export._ops.network import Network
 
 
@@ -52,3 +52,30 @@ def fold_scales(network: Network) -> None:
             network.replace(node, source)
         elif not follows_shared_head and _absorb(network, source, node):
             network.replace(node, source)
+
+
+def _other_term(network: Network, user: Node, term: Node) -> Linear | None:
+    """The projection that `user` adds to `term`, if nothing else reads that."""
+    if not isinstance(user, Add):
+        return None
+    others = [node for node in user.inputs if node is not term and len(network.users[node]) == 1]
+    return next((node for node in others if isinstance(node, Linear) and node.width == term.width), None)
+
+
+def fold_post_norms(network: Network) -> None:
+    """For a LayerNorm that feeds both a sublayer and the residual stream, as in BERT. Only the stream keeps a gain."""
+    for shift in network.nodes():
+        if not isinstance(shift, Shift) or not isinstance(shift.inputs[0], Scale):
+            continue
+        scale = shift.inputs[0]
+        for user in network.users[shift]:
+            branch = _other_term(network, user, shift)
+            if isinstance(user, Linear):
+                user.bias = user.bias_or_zeros() + np.concatenate(
+                    [band @ shift.offsets for band in user.matrix.bands()]
+                )
+                _take_in(user, scale.factors)
+                user.inputs = list(scale.inputs)
+            elif branch:
+                branch.bias = branch.bias_or_zeros() + shift.offsets
+                user.inputs = [scale, branch]

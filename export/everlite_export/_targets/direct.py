@@ -34,7 +34,7 @@ class _Rows:
     block: int = 1
 
 
-def _is_hadamard(matrix: Array) -> bool:
+def is_hadamard(matrix: Array) -> bool:
     """Whether it is Sylvester's matrix, with a factor for each row."""
     size = len(matrix)
     return matrix.shape == sylvester(size).shape and np.array_equal(matrix, matrix[:, :1] * sylvester(size))
@@ -67,7 +67,7 @@ class DirectLowering(Lowering):
     def _peeled(self, node: ops.Node) -> _Rows:
         """Leaves the kernel a Hadamard transform, the gains before it, and a norm and a gated unit before those."""
         rows = _Rows(self.values[node])
-        if isinstance(node, ops.Mix) and _is_hadamard(node.matrix) and self._is_computed(node):
+        if isinstance(node, ops.Mix) and is_hadamard(node.matrix) and self._is_computed(node):
             rows.block = len(node.matrix)
             rows.gains = np.resize(node.matrix[:, 0], node.width)
             node = node.inputs[0]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from everlite.format.embedding import ENCODE, FUSED_ENCODE
+from everlite.format.embedding import ENCODE
 from everlite.format.layout import CacheLayout
 from everlite.format.manifest import HEAD
 from everlite_export import _ops as ops
@@ -31,8 +31,10 @@ def lower_portable(network: EncoderNetwork, weights: Weights, layout: CacheLayou
     return _lower_layers(lowering, network, PortableEncoderState(lowering.graph, layout))
 
 
-def lower_fused(network: EncoderNetwork, weights: Weights, layout: CacheLayout, kind: type[Lowering]) -> Graph:
-    lowering = kind(FUSED_ENCODE, network, weights, fused=True)
+def lower_fused(
+    name: str, network: EncoderNetwork, weights: Weights, layout: CacheLayout, kind: type[Lowering]
+) -> Graph:
+    lowering = kind(name, network, weights, fused=True)
     return _lower_layers(lowering, network, FusedEncoderState(lowering.graph, layout))
 
 

@@ -11,17 +11,17 @@ from everlite._embedding.pooling import pool
 from everlite._embedding.texts import Text
 from everlite._native import kernels, weight_cache
 from everlite._native.litert import CompiledModel, Tensors, arrays_of
-from everlite._native.selection import select
+from everlite._native.selection import Selection, select
 from everlite.common import machine
 from everlite.common.arrays import Array
 from everlite.common.errors import Error
 from everlite.format.bundle import Bundle
-from everlite.format.embedding import ENCODE, FUSED_ENCODE, EmbeddingManifest
+from everlite.format.embedding import ENCODE, FUSED_ENCODE, TILED_ENCODE, EmbeddingManifest
 from everlite.format.layout import MASK_VALUE
-from everlite.format.manifest import GRAPH, HEAD
+from everlite.format.manifest import GRAPH, HEAD, TILED_LINEAR
 from everlite.format.rotary import Angles
 
-FUSED_ROWS = 512  # in a step, unless one text is longer
+ROWS_A_THREAD = 192  # in a step, unless one text is longer; more would not stay in the caches
 PORTABLE_ROWS = 128  # built-in operators score every pair of a step's rows, whichever texts they are in
 _ROW_MULTIPLE = 8  # so that steps have few shapes
 _KEPT_SHAPES = 4
@@ -36,6 +36,12 @@ def _own_mask(length: int, causal: bool, window: int | None) -> Array:
         seen &= ahead <= 0
     by_distance = np.where(seen, 0, MASK_VALUE).astype(np.float32)
     return sliding_window_view(by_distance, length)[::-1]
+
+
+def _signature(selection: Selection) -> str:
+    if TILED_LINEAR in selection.operators:
+        return TILED_ENCODE
+    return FUSED_ENCODE if selection.step_table else ENCODE
 
 
 class _Encoder:
@@ -60,7 +66,7 @@ class _Encoder:
             names = [f"mask_{spec.index}" for spec in self._specs]
             tensors.append(Tensors.zeros(names, [1, 1, rows, rows], free=[2, 3]))
         self._arrays = arrays_of(tensors)
-        self._call = model.bind(FUSED_ENCODE if self._table else ENCODE, tensors)
+        self._call = model.bind(_signature(model.selection), tensors)
 
     def run(self, texts: Sequence[Text]) -> list[Array]:
         """Each text's hidden states, which are good until the next run."""
@@ -90,8 +96,8 @@ class _Encoder:
         learnt = self._manifest.positions
         if not learnt or learnt.padding_token is None:
             return np.arange(len(ids))
-        counted: Array = ids != learnt.padding_token
-        return np.cumsum(counted) * counted + learnt.padding_token
+        counted = ids != learnt.padding_token
+        return np.where(counted, np.cumsum(counted), 0) + learnt.padding_token
 
     def _describe(self, table: kernels.StepTable, spans: Sequence[range]) -> list[kernels.Part]:
         causal = self._manifest.causal
@@ -141,7 +147,7 @@ class EmbeddingBackend:
         bundle.check()
         self._manifest = manifest
         self.selection = select(manifest)
-        self.step_rows = FUSED_ROWS if self.selection.step_table else PORTABLE_ROWS
+        self.step_rows = ROWS_A_THREAD * threads if self.selection.step_table else PORTABLE_ROWS
         graph = bundle.folder / GRAPH
         self._model = weight_cache.compile_cached(graph, bundle.packed_folder, threads, selection=self.selection)
         self._encoder = functools.lru_cache(_KEPT_SHAPES)(functools.partial(_Encoder, self._model, manifest))

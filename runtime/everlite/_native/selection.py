@@ -13,6 +13,7 @@ from everlite.format.manifest import (
     HEAD,
     LINEAR,
     OPERATORS,
+    TILED_LINEAR,
     Contents,
     Fused,
     Manifest,
@@ -44,7 +45,7 @@ class Selection:
     @property
     def reads_weights(self) -> bool:
         """Whether steps read matrices in the graph's own file, and not only XNNPACK's packed copies."""
-        return LINEAR in self.operators or EXPERTS in self.operators
+        return any(name in self.operators for name in (LINEAR, EXPERTS, TILED_LINEAR))
 
     @property
     def kernels(self) -> str | None:
@@ -72,6 +73,13 @@ def _wants_own_products() -> bool:
     if wanted not in (OWN_PRODUCTS, XNNPACK):
         raise Error(f"{PRODUCTS_VARIABLE} is {wanted!r:.40}; it can be auto, {OWN_PRODUCTS} or {XNNPACK}")
     return wanted == OWN_PRODUCTS
+
+
+def _wants_tiles(instruction_set: str | None) -> bool:
+    library = kernels.library()
+    if not library or not instruction_set or os.environ.get(PRODUCTS_VARIABLE) == XNNPACK:
+        return False
+    return bool(library.everlite_has_tiles(kernels.instruction_sets(library).index(instruction_set)))
 
 
 def _can_run(fused: Fused) -> bool:
@@ -111,6 +119,8 @@ def select(manifest: Contents) -> Selection:
     tables = manifest.tables or []
     instruction_set = kernels.chosen()
     custom = _custom(fused, manifest.direct)
+    if manifest.tiled and _can_run(manifest.tiled) and _wants_tiles(instruction_set):
+        custom = manifest.tiled
     if not instruction_set or not custom:
         return Selection(manifest.portable_signatures, tables=tables)
     step_table = kernels.StepTable(manifest.states, instruction_set, recurrence)

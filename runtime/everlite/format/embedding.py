@@ -10,6 +10,7 @@ from everlite.format.states import KVSpec, uncached_states
 
 ENCODE = "encode"
 FUSED_ENCODE = "fused_encode"
+TILED_ENCODE = "tiled_encode"
 MAX_LENGTH = 1 << 20  # tokens
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]

@@ -33,7 +33,8 @@ LINEAR = "everlite.linear"
 CONVOLUTION = "everlite.convolution"
 SCAN = "everlite.scan"
 EXPERTS = "everlite.experts"
-OPERATORS = frozenset([ATTENTION, LINEAR, CONVOLUTION, SCAN, EXPERTS])
+TILED_LINEAR = "everlite.tiled_linear"
+OPERATORS = frozenset([ATTENTION, LINEAR, CONVOLUTION, SCAN, EXPERTS, TILED_LINEAR])
 
 HEAD = "head"
 PREDICT = "predict"
@@ -138,6 +139,7 @@ class Contents:
     files: dict[str, File]
     fused: Fused | None = None
     direct: Fused | None = None
+    tiled: Fused | None = None  # like `direct`, for processors with AMX
     tables: list[Span] | None = None  # parts of the graph's file from which a step reads only a few rows
 
     def __post_init__(self) -> None:
