@@ -47,7 +47,9 @@ class EmbeddingBody(bodies.Fields):
             items = [items]
         if len(items) > MAX_INPUTS:
             raise ApiError(400, f"input has {len(items)} texts, and the limit is {MAX_INPUTS}; send fewer", "input")
-        return [item if isinstance(item, str) else openai_tokens.text_of(item, model) for item in items]
+        if items and isinstance(items[0], list):
+            return openai_tokens.texts_of(items, model)
+        return list(items)
 
     def encoded(self, vector: Array) -> Any:
         if self.encoding_format == "base64":

@@ -3,6 +3,7 @@
 Read as the model's own ids they would give a vector of other words, so they are turned back into text.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import everlite
@@ -26,32 +27,25 @@ def _encoding() -> Any:
 
 def _has_special_ends(ids: list[int], model: everlite.EmbeddingModel) -> bool:
     """Whether it begins and ends as the model's own tokenizer would have it."""
-    frame = model.tokenizer.encode("")
-    if not frame or len(ids) < len(frame):
-        return False
-    splits = range(len(frame) + 1) if len(frame) == 1 else range(1, len(frame))
-    return any(ids[:before] + ids[len(ids) - len(frame) + before :] == frame for before in splits)
+    special = set(model.tokenizer.encode(""))
+    return bool(special) and special <= {*ids[:1], *ids[-1:]}
 
 
-def _is_same(ids: list[int], again: list[int]) -> bool:
+def _is_canonical(encoding: Any, ids: list[int]) -> bool:
+    """Whether the encoding gives these ids for their text."""
+    again: list[int] = encoding.encode_ordinary(encoding.decode(ids))
     if len(ids) < _SHORTEST_PIECE:
         return ids == again
     middle = ids[_EDGE:-_EDGE]
     return any(again[start : start + len(middle)] == middle for start in range(2 * _EDGE))
 
 
-def text_of(ids: list[int], model: everlite.EmbeddingModel) -> str:
-    """Refuses ids that the encoding would not have given for their text, since they are some other tokenizer's."""
-    refusal = ApiError(
-        400, f"token arrays must be of {ENCODING}, as in OpenAI's API, and not the model's; {_REMEDY}", "input"
-    )
-    if _has_special_ends(ids, model):
-        raise refusal
-    encoding = _encoding()
-    try:
-        text: str = encoding.decode(ids)
-    except KeyError:
-        raise refusal from None
-    if not _is_same(ids, encoding.encode_ordinary(text)):
-        raise refusal
-    return text
+def texts_of(arrays: list[list[int]], model: everlite.EmbeddingModel) -> list[str]:
+    """Refuses another tokenizer's ids. One tokenizer made all the arrays, and the longest tells best which."""
+    if not all(_has_special_ends(ids, model) for ids in arrays):
+        encoding = _encoding()
+        with suppress(KeyError):  # an id that the encoding lacks
+            if _is_canonical(encoding, max(arrays, key=len)):
+                return [encoding.decode(ids) for ids in arrays]
+    message = f"token arrays must be of {ENCODING}, as in OpenAI's API, and not the model's; {_REMEDY}"
+    raise ApiError(400, message, "input")
