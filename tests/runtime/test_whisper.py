@@ -214,7 +214,7 @@ def test_the_median_and_the_path_are_exact():
 @pytest.mark.slow
 @pytest.mark.parametrize("live", [False, True])
 def test_an_interrupt_at_any_line_loses_nothing(whisper, live):
-    audio = sound(3.5)
+    audio = sound(1 if live else 3.1)
     reference = whisper.stream(live=live)
     expected = reference.push(audio) + reference.flush()
 

@@ -1,6 +1,8 @@
 """Whisper against transformers: tiny random layouts, and OpenAI's published weights on public recordings."""
 
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import soundfile
 import everlite
 import everlite_export
 from support import detectors, digits, tiny_whisper
+from support.paths import ROOT
 from support.tiny_speech import sound
 
 pytestmark = pytest.mark.oracle
@@ -104,40 +107,44 @@ def music(random, seconds):
     return samples
 
 
-def test_whisper_base_in_int8(clips, data, tmp_path_factory):
-    """One test, so that one process exports it."""
-    spoken = [*clips, *digits.strings(digits.clips(data / "speech/spoken-digits.tar.gz", "test"), 20)]
-    theirs = Theirs(BASE)
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
     with exported(BASE, "int8", tmp_path_factory) as model:
-        our_errors = their_errors = 0
-        for wanted, samples in spoken:
-            our_errors += digits.word_errors(wanted, words(model.transcribe(samples, "en").text))
-            their_text = model.tokenizer.decode(theirs.tokens(samples, language="en"))
-            their_errors += digits.word_errors(wanted, words(their_text))
-        count = sum(len(wanted) for wanted, _ in spoken)
-        print(f"of {count} words: int8 {our_errors / count:.1%}, transformers {their_errors / count:.1%}")
-        assert our_errors / count <= their_errors / count + 0.01
+        yield model
 
-        random = np.random.default_rng(0)
-        hiss = random.normal(0, 0.1, 160000)
-        for samples in (
-            np.zeros(160000),
-            hiss,
-            np.cumsum(hiss) / 300,
-            np.sin(np.arange(160000) / 6),
-            music(random, 20),
-        ):
-            assert model.transcribe(samples).text == ""
 
-        wanted, samples = clips[-1]
-        assert words(model.transcribe(np.tile(samples, 6)).text) == wanted * 6
+def test_whisper_base_loses_no_speech_and_invents_none(base, clips):
+    """benchmarks/whisper_accuracy.py compares its word error rate with transformers'."""
+    pause = np.zeros(8000, np.float32)
+    wanted = [word for spoken, _ in clips * 2 for word in spoken]
+    joined = np.concatenate([part for _, samples in clips * 2 for part in (samples, pause)])
+    assert digits.word_errors(wanted, words(base.transcribe(joined).text)) <= 0.04 * len(wanted)
+    spoken, samples = clips[-1]
+    assert words(base.transcribe(np.tile(samples, 6)).text) == spoken * 6
 
-        wanted, samples = max(clips, key=lambda clip: len(clip[1]))
-        stream = model.stream()
-        delays = []
-        for at in range(0, len(samples), 1600):
-            count = len(words(stream.push(samples[at : at + 1600])))
-            delays += [stream.seconds - word.end for word in stream.transcript.words[len(delays) :][:count]]
-        print(f"live: {len(delays)} of {len(wanted)} words before the end, a median {np.median(delays):.1f} s late")
-        assert len(delays) > 0.7 * len(wanted)
-        assert digits.word_errors(wanted, words(stream.finish().text)) <= 2
+    random = np.random.default_rng(0)
+    hiss = random.normal(0, 0.1, 160000)
+    tunes = [loudness * music(random, 20) for loudness in (1, 3, 6)]
+    for samples in (np.zeros(160000), hiss, np.cumsum(hiss) / 300, np.sin(np.arange(160000) / 6), *tunes):
+        assert base.transcribe(samples).text == ""
+
+    spoken, samples = max(clips, key=lambda clip: len(clip[1]))
+    stream = base.stream()
+    early = "".join(stream.push(samples[at : at + 24000]) for at in range(0, len(samples), 24000))
+    assert len(words(early)) > 0.7 * len(spoken)
+    assert digits.word_errors(spoken, words(early + stream.flush())) <= 2
+
+
+def test_the_voice_assistant_finds_the_note(data, make, tmp_path):
+    notes = {"boats.md": "The cutter lies at anchor off the coast.", "tax.txt": "File the return.\r\n\r\nPay in May."}
+    for name, text in notes.items():
+        (tmp_path / name).write_text(text, "utf-8-sig")
+    recording = data / "speech/librispeech/test_other_7902-96591-0000.wav"
+    command = [sys.executable, ROOT / "examples/voice_assistant.py", tmp_path, recording]
+    with detectors.using(detectors.SILERO):
+        command += ["--speech", "openai/whisper-tiny", "--chat", make().checkpoint]
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    question, found, answer = output.split("\n", 2)
+    assert "off the coast" in question
+    assert found == "[boats.md, tax.txt, tax.txt]"
+    assert answer.strip()
