@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ import soundfile
 
 import everlite
 import everlite_export
+from everlite._speech.whisper.choosing import Chooser
+from everlite.format.kinds import read_manifest
 from support import detectors, digits, tiny_whisper
-from support.paths import ROOT
+from support.paths import FIXTURES, ROOT
 from support.tiny_speech import sound
 
 pytestmark = pytest.mark.oracle
@@ -53,6 +56,7 @@ def words(text):
     return re.findall(r"[a-z']+", spelled)
 
 
+NO_TIMESTAMPS = {"vocab_size": tiny_whisper.FIRST_TIMESTAMP}  # a random model would write them unasked
 LAYOUTS = {
     "multilingual": {},
     "english": {"multilingual": False},
@@ -65,7 +69,7 @@ LAYOUTS = {
 def test_each_layout_gives_their_tokens(tmp_path, layout):
     import torch
 
-    checkpoint = tiny_whisper.write_checkpoint(tmp_path / "c", seed=1, **LAYOUTS[layout])
+    checkpoint = tiny_whisper.write_checkpoint(tmp_path / "c", seed=1, **NO_TIMESTAMPS | LAYOUTS[layout])
     theirs = Theirs(checkpoint)
     prompt = [tiny_whisper.IDS["startofprev"], *map(tiny_whisper.PIECES.index, "ĠqĠr")]
     cases = [({}, {}), ({"prompt": "q r"}, {"prompt_ids": torch.tensor(prompt)})]
@@ -77,6 +81,30 @@ def test_each_layout_gives_their_tokens(tmp_path, layout):
             tokens = model.transcribe(audio, **ours).tokens
             assert len(tokens) > 4
             assert tokens == theirs.tokens(audio, **options)
+
+
+def test_timestamps_follow_their_rules():
+    import torch
+    from transformers import GenerationConfig
+    from transformers.generation import WhisperTimeStampLogitsProcessor
+
+    manifest = replace(read_manifest(FIXTURES / "format-2/whisper/bundle"), vocabulary=200, suppress_tokens=[])
+    control = manifest.tokens
+    settings = {"no_timestamps_token_id": control.no_timestamps, "max_initial_timestamp_index": 50}
+    rules = WhisperTimeStampLogitsProcessor(GenerationConfig(eos_token_id=control.end, **settings), begin_index=0)
+    chooser = Chooser(manifest, timestamps=True)
+    random = np.random.default_rng(0)
+    segments = 0
+    for _ in range(20):
+        tokens = []
+        for _ in range(12):
+            logits = 2 * random.standard_normal(200, np.float32) - np.arange(200, dtype=np.float32) / 30
+            logits[control.end + 1 : control.no_timestamps] = -np.inf
+            wanted = rules(torch.tensor([tokens], dtype=torch.long), torch.tensor(logits[None])).argmax()
+            tokens.append(chooser.choose(logits, tokens)[0])
+            assert tokens[-1] == wanted
+        segments += sum(token > control.no_timestamps for token in tokens) // 2
+    assert segments > 20
 
 
 def test_whisper_tiny_gives_their_tokens_and_times(clips, tmp_path_factory):
@@ -118,7 +146,9 @@ def test_whisper_base_loses_no_speech_and_invents_none(base, clips):
     pause = np.zeros(8000, np.float32)
     wanted = [word for spoken, _ in clips * 2 for word in spoken]
     joined = np.concatenate([part for _, samples in clips * 2 for part in (samples, pause)])
-    assert digits.word_errors(wanted, words(base.transcribe(joined).text)) <= 0.04 * len(wanted)
+    alone = sum(digits.word_errors(spoken, words(base.transcribe(samples).text)) for spoken, samples in clips)
+    assert alone <= 4  # transformers makes 3
+    assert digits.word_errors(wanted, words(base.transcribe(joined).text)) <= 2 * alone + 2
     spoken, samples = clips[-1]
     assert words(base.transcribe(np.tile(samples, 6)).text) == spoken * 6
 
