@@ -2,14 +2,15 @@
 
     python benchmarks/embeddings.py DATA/text/time-machine.txt
 
-Both sides go from strings to unit vectors. ONNX Runtime gets texts sorted by length, and the fastest of each graph
-and batch size below.
+Both sides go from strings to unit vectors. ONNX Runtime gets texts sorted by length, and its fastest graph and
+batch size, with its threads either sharing each batch or running one each.
 """
 
 import functools
 import re
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
@@ -30,7 +31,7 @@ from everlite.common.arrays import Array
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = flags.DEFINE_integer("sentences", 1000, "How many to embed.")
-BATCH_SIZES = (4, 8, 16, 32, 64)
+BATCH_SIZES = (4, 8, 16, 32)
 TRIES = 2  # of each of ONNX Runtime's settings
 SETTLING_SECONDS = 0.2  # for the last contestant's threads to stop spinning
 
@@ -61,9 +62,11 @@ def onnx_graphs(original: str) -> dict[str, Path]:
 
 
 class Onnx:
-    def __init__(self, graph: Path | str, tokenizer: Path, context: int) -> None:
+    def __init__(self, graph: Path | str, tokenizer: Path, context: int, at_once: int = 1) -> None:
+        """The threads are split between `at_once` batches."""
+        self._pool = ThreadPoolExecutor(at_once)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = THREADS.value
+        options.intra_op_num_threads = THREADS.value // at_once
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer))
@@ -73,8 +76,9 @@ class Onnx:
     def embed(self, batch_size: int, texts: list[str]) -> Array:
         encoded = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts)]
         order = np.argsort([len(ids) for ids in encoded])
-        batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-        sums = np.concatenate([self._sums([encoded[index] for index in batch]) for batch in batches])
+        by_length = [encoded[index] for index in order]
+        batches = [by_length[start : start + batch_size] for start in range(0, len(texts), batch_size)]
+        sums = np.concatenate(list(self._pool.map(self._sums, batches)))
         vectors: Array = (sums / np.linalg.norm(sums, axis=1, keepdims=True))[np.argsort(order)]
         return vectors
 
@@ -109,8 +113,10 @@ def main(arguments: list[str]) -> None:
 
     settings: dict[str, Embed] = {}
     for name, graph in onnx_graphs(original).items():
-        peer = open_onnx(graph)
-        settings |= {f"{name}, batches of {size}": functools.partial(peer.embed, size) for size in BATCH_SIZES}
+        for at_once in {1, THREADS.value}:
+            peer = open_onnx(graph, at_once=at_once)
+            for size in BATCH_SIZES:
+                settings[f"{name}, batches of {size}, {at_once} at once"] = functools.partial(peer.embed, size)
     tried = {name: min(seconds(embed, texts) for _ in range(TRIES)) for name, embed in settings.items()}
     contestants: dict[str, Embed] = {"everlite": model.embed}
     contestants |= {f"ONNX Runtime: {name}": settings[name] for name in sorted(tried, key=tried.__getitem__)[:3]}

@@ -51,7 +51,7 @@ def test_commands_name_the_one_that_fits_the_model(embedder, bundle, speech, tmp
     commands.refused("embed", speech().bundle, "a", saying="is a speech model; use `everlite transcribe`")
     commands.refused("embed", embedder.path, "-f", tmp_path / "none", saying="cannot read")
     commands.refused("embed", embedder.path, "a", "-o", tmp_path / "out.json", saying="must end in .npy")
-    assert commands.everlite("embed", embedder.path).stdout == ""
+    assert commands.everlite("embed", embedder.path, "-").stdout == ""
     shown = json.loads(commands.everlite("show", embedder.path, "--json").stdout)
     assert (shown["kind"], shown["width"], shown["prompts"]) == ("embedding", 40, embedder.prompts)
 

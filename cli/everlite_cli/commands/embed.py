@@ -32,6 +32,8 @@ def define(values: flags.FlagValues) -> None:
 
 def _texts(given: list[str], file: str | None) -> list[str]:
     """Blank lines count, so that vectors and lines have the same numbers."""
+    if given == ["-"]:  # standard input, as for `run`
+        given = []
     if given and file is not None:
         raise everlite.Error("give texts or --file, not both")
     for name in filter(os.path.isfile, given):

@@ -60,6 +60,18 @@ def test_a_layout_in_old_and_new_files(tmp_path, monkeypatch, name):
                 assert_equal(bundle, expected, **options)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "gemma3"])
+def test_texts_longer_than_a_step_and_than_the_kernels_tiles(tmp_path, name):
+    folder = tiny_embedders.write_checkpoint(
+        tmp_path / "checkpoint", name, max_position_embeddings=700, sliding_window=75
+    )
+    (folder / "sentence_bert_config.json").unlink()
+    texts = [" ".join(map(str, range(count))) for count in (50, 120, 400)]
+    with everlite.load(export(folder, tmp_path / "bundle", "float32")) as model:
+        assert model.context == 700 < model.count_tokens(texts)[-1]
+        np.testing.assert_allclose(model.embed(texts), theirs(folder).encode(texts), atol=1e-5)
+
+
 def test_a_plain_bert_with_old_names_and_a_head_is_pooled_by_the_mean(tmp_path):
     folder = tiny_embedders.write_checkpoint(tmp_path / "checkpoint")
     for name in ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"):
