@@ -4,7 +4,8 @@ from pathlib import Path
 
 from everlite.common.records import read_optional_json
 from everlite.format import manifest
-from everlite.format.seq2seq import Seq2SeqManifest
+from everlite.format.manifest import DIRECT
+from everlite.format.seq2seq import CROSS, FUSED_ENCODE, Seq2SeqManifest
 from everlite.text import settings as text
 from everlite_export import _writing, nn
 from everlite_export._checkpoint.source import Source
@@ -19,6 +20,7 @@ from everlite_export._targets.cpu_seq2seq import Seq2SeqTarget
 from everlite_export._targets.decoder import cache_layout
 from everlite_export._targets.lowering import Weights
 
+_TILE_CHANNELS = 64
 _PROCESSOR = "preprocessor_config.json"
 _GENERATION = "generation_config.json"
 
@@ -45,7 +47,12 @@ def write_whisper(source: Source, config: nn.Config, options: Options, folder: P
     direct_graphs = []
     if options.weights != "float32":
         direct_graphs = target.direct()
-    tables = _writing.write_graphs(source, target.portable() + fused_graphs + direct_graphs, folder)
+    tiled_graphs = []
+    if options.weights == "int8" and not sizes.width % _TILE_CHANNELS:
+        tiled_graphs = target.tiled()
+    tables = _writing.write_graphs(source, target.portable() + fused_graphs + direct_graphs + tiled_graphs, folder)
+    if tiled_graphs:
+        tiled_graphs += [graph for graph in direct_graphs if graph.name not in (DIRECT + FUSED_ENCODE, DIRECT + CROSS)]
     (folder / manifest.TOKENIZER).write_bytes(settings.files[manifest.TOKENIZER])
     write_detector(folder)
     description = Seq2SeqManifest(
@@ -53,6 +60,7 @@ def write_whisper(source: Source, config: nn.Config, options: Options, folder: P
         options={"weights": options.weights, "cache": options.cache},
         fused=fused.describe(fused_graphs),
         direct=fused.describe(direct_graphs),
+        tiled=fused.describe(tiled_graphs),
         tables=tables or None,
         mel=mel,
         frames=sizes.frames,

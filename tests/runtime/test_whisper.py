@@ -27,7 +27,8 @@ def silence(seconds):
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return tiny_whisper.write_checkpoint(tmp_path_factory.mktemp("whisper") / "c", seed=1)
+    """Wide enough for the products on AMX."""
+    return tiny_whisper.write_checkpoint(tmp_path_factory.mktemp("whisper") / "c", seed=1, d_model=64)
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from everlite_export._targets.direct import NO_NORM, DirectLowering
 from everlite_export._targets.encoder import ANY_ROWS, FusedEncoderState, PortableEncoderState
 from everlite_export._targets.fused import FusedState
 from everlite_export._targets.lowering import Lowering, State, Weights
+from everlite_export._targets.tiled import TiledLowering
 from everlite_export._tflite.graph import FREE_AXIS, Graph, Tensor
 
 _NO_COLUMN = -1  # tells the attention kernel that there are no new keys and values
@@ -100,11 +101,9 @@ class Seq2SeqTarget:
         return [encode.graph, decode.graph]
 
     def fused(self, kind: type[Lowering] = Lowering) -> list[Graph]:
-        encode = kind(seq2seq.FUSED_ENCODE, self.network, self.weights, fused=True)
-        self._encode(encode, FusedEncoderState(encode.graph, self.encoder, seq2seq.ENCODER_STATE))
         step = kind(FUSED_STEP, self.network, self.weights, fused=True)
         _run(step, self.network.decoder, _FusedDecoderState(step.graph, self.cache, ANY_ROWS, "", seq2seq.SELF_STATE))
-        return [encode.graph, step.graph]
+        return [self._fused_encode(kind, seq2seq.FUSED_ENCODE), step.graph]
 
     def without_attention(self, kind: type[Lowering] = Lowering) -> list[Graph]:
         """These serve the portable and the fused signatures alike."""
@@ -116,6 +115,17 @@ class Seq2SeqTarget:
 
     def direct(self) -> list[Graph]:
         return self.fused(DirectLowering) + self.without_attention(DirectLowering)
+
+    def tiled(self) -> list[Graph]:
+        """Twins for AMX of those with many rows. The other direct signatures serve beside them."""
+        cross = TiledLowering(seq2seq.TILED_CROSS, self.network, self.weights)
+        _run(cross, self.network.cross, _Rows(cross.graph, {}, State()))
+        return [self._fused_encode(TiledLowering, seq2seq.TILED_ENCODE), cross.graph]
+
+    def _fused_encode(self, kind: type[Lowering], name: str) -> Graph:
+        lowering = kind(name, self.network, self.weights, fused=True)
+        self._encode(lowering, FusedEncoderState(lowering.graph, self.encoder, seq2seq.ENCODER_STATE))
+        return lowering.graph
 
     def _encode(self, lowering: Lowering, state: State) -> None:
         rows = {"mels": seq2seq.STRIDE * FREE_AXIS}

@@ -13,6 +13,8 @@ CROSS = "cross"  # turns the encoder's frames into cross-attention's keys and va
 DECODE = "decode"
 ALIGN = "align"
 FUSED_ENCODE = "fused_encode"
+TILED_ENCODE = "tiled_encode"
+TILED_CROSS = "tiled_cross"
 CROSS_PREFIX = "cross_"  # of the tensors of the cross state
 
 STRIDE = 2  # mel frames in an encoder frame

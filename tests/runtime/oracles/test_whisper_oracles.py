@@ -97,7 +97,7 @@ def test_timestamps_follow_their_rules():
     segments = 0
     for _ in range(20):
         tokens = []
-        for _ in range(12):
+        while len(tokens) < 12 and control.end not in tokens:
             logits = 2 * random.standard_normal(200, np.float32) - np.arange(200, dtype=np.float32) / 30
             logits[control.end + 1 : control.no_timestamps] = -np.inf
             wanted = rules(torch.tensor([tokens], dtype=torch.long), torch.tensor(logits[None])).argmax()

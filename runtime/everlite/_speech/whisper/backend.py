@@ -14,7 +14,7 @@ from everlite._state.kv import BatchKVCache, KVCache
 from everlite.common.arrays import Array
 from everlite.format.bundle import Bundle
 from everlite.format.layout import MASK_VALUE
-from everlite.format.manifest import FUSED_STEP, GRAPH, HEAD
+from everlite.format.manifest import FUSED_STEP, GRAPH, HEAD, TILED_LINEAR
 from everlite.format.seq2seq import (
     ALIGN,
     CROSS,
@@ -25,6 +25,8 @@ from everlite.format.seq2seq import (
     FUSED_ENCODE,
     SELF_STATE,
     STRIDE,
+    TILED_CROSS,
+    TILED_ENCODE,
     Seq2SeqManifest,
 )
 
@@ -66,7 +68,7 @@ class _Bound:
 class Seq2SeqBackend(ABC):
     """It keeps nothing of any window, so a call that fails or is interrupted can be made again."""
 
-    def __init__(self, model: CompiledModel, manifest: Seq2SeqManifest, encode: str) -> None:
+    def __init__(self, model: CompiledModel, manifest: Seq2SeqManifest, encode: str, cross: str) -> None:
         self.model = model
         self._manifest = manifest
         self._specs = manifest.states
@@ -78,7 +80,7 @@ class Seq2SeqBackend(ABC):
         frames = _by_rows(manifest.frames, {"frames": manifest.width})
         self._encode = _Bound(model, encode, [positions, *mels, *frames])
         widths = {"frames": manifest.width, "cross_kv": 2 * len(layout.layers) * manifest.width}
-        self._cross = _Bound(model, CROSS, _by_rows(min(_CROSS_ROWS, manifest.frames), widths))
+        self._cross = _Bound(model, cross, _by_rows(min(_CROSS_ROWS, manifest.frames), widths))
         widths = {"hidden": manifest.width, "logits": manifest.vocabulary}
         self._head = functools.lru_cache(_KEPT_SHAPES)(lambda rows: _Bound(model, HEAD, _by_rows(rows, widths)))
 
@@ -155,7 +157,7 @@ class PortableBackend(Seq2SeqBackend):
     """Built-in operators, which read one window's states in each run."""
 
     def __init__(self, model: CompiledModel, manifest: Seq2SeqManifest) -> None:
-        super().__init__(model, manifest, ENCODE)
+        super().__init__(model, manifest, ENCODE, CROSS)
 
     def _run_encoder(self) -> None:
         self._encode.run()
@@ -199,7 +201,10 @@ class FusedBackend(Seq2SeqBackend):
     """Our attention kernel reads each window's states wherever they are, so all share one run."""
 
     def __init__(self, model: CompiledModel, manifest: Seq2SeqManifest, table: kernels.StepTable) -> None:
-        super().__init__(model, manifest, FUSED_ENCODE)
+        if TILED_LINEAR in model.selection.operators:
+            super().__init__(model, manifest, TILED_ENCODE, TILED_CROSS)
+        else:
+            super().__init__(model, manifest, FUSED_ENCODE, CROSS)
         self._table = table
         self._step = functools.lru_cache(_KEPT_SHAPES)(functools.partial(_FusedStep, model, manifest))
         spec = self._specs[ENCODER_STATE]
