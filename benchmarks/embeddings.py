@@ -9,7 +9,7 @@ batch size, with its threads either sharing each batch or running one each.
 import functools
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import tokenizers
-from absl import app, flags
+from absl import app, flags, logging
 from huggingface_hub import hf_hub_download
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
@@ -32,6 +32,8 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = flags.DEFINE_integer("sentences", 1000, "How many to embed.")
 BATCH_SIZES = (4, 8, 16, 32)
+USUAL_BATCH = 8  # at which the graphs are compared
+FINALISTS = 3
 TRIES = 2  # of each of ONNX Runtime's settings
 SETTLING_SECONDS = 0.2  # for the last contestant's threads to stop spinning
 
@@ -101,9 +103,16 @@ def seconds(embed: Embed, texts: list[str]) -> float:
     return time.perf_counter() - start
 
 
+def fastest(settings: Mapping[str, Embed], texts: list[str]) -> dict[str, Embed]:
+    rounds = [{name: seconds(embed, texts) for name, embed in settings.items()} for _ in range(TRIES)]
+    ranked = sorted(settings, key=lambda name: min(times[name] for times in rounds))
+    return {name: settings[name] for name in ranked[:FINALISTS]}
+
+
 def main(arguments: list[str]) -> None:
     if len(arguments) != 2:
         raise app.UsageError("give a text file of prose")
+    logging.set_verbosity(logging.ERROR)  # the quantiser logs a line for each tensor
     texts = sentences(arguments[1])
     bundle = everlite_export.export(MODEL, work_folder() / "embeddings-int8")
     model: object = everlite.load(bundle, threads=THREADS.value)
@@ -111,17 +120,20 @@ def main(arguments: list[str]) -> None:
     original = hf_hub_download(ONNX_MODEL, "onnx/model.onnx")
     open_onnx = functools.partial(Onnx, tokenizer=bundle / "tokenizer.json", context=model.context)
 
-    settings: dict[str, Embed] = {}
-    for name, graph in onnx_graphs(original).items():
-        for at_once in {1, THREADS.value}:
-            peer = open_onnx(graph, at_once=at_once)
-            for size in BATCH_SIZES:
-                settings[f"{name}, batches of {size}, {at_once} at once"] = functools.partial(peer.embed, size)
-    tried = {name: min(seconds(embed, texts) for _ in range(TRIES)) for name, embed in settings.items()}
-    contestants: dict[str, Embed] = {"everlite": model.embed}
-    contestants |= {f"ONNX Runtime: {name}": settings[name] for name in sorted(tried, key=tried.__getitem__)[:3]}
+    peers = {
+        f"ONNX Runtime: {name}, {at_once} at once": open_onnx(graph, at_once=at_once)
+        for name, graph in onnx_graphs(original).items()
+        for at_once in {1, THREADS.value}
+    }
+    graphs = fastest({name: functools.partial(peer.embed, USUAL_BATCH) for name, peer in peers.items()}, texts)
+    settings = {
+        f"{name}, batches of {size}": functools.partial(peers[name].embed, size)
+        for name in graphs
+        for size in BATCH_SIZES
+    }
+    contestants: dict[str, Embed] = {"everlite": model.embed, **fastest(settings, texts)}
 
-    exact = open_onnx(original).embed(BATCH_SIZES[2], texts)
+    exact = open_onnx(original).embed(USUAL_BATCH, texts)
     cosines = {name: (embed(texts) * exact).sum(axis=1).min() for name, embed in contestants.items()}
     times = interleaved({name: functools.partial(seconds, embed, texts) for name, embed in contestants.items()})
     rows = [
