@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import everlite
-from everlite._embedding.task import batches_by_length
+from everlite._embedding.batching import batches_by_length
 from everlite._native import kernels
 from everlite.common import machine
 from everlite_export import export
@@ -94,6 +94,15 @@ def test_many_texts_keep_their_order_in_few_steps(embedder):
     assert status.rows == sum(embedder.count_tokens(MANY))
     assert 1 < status.steps < status.rows / 100
     np.testing.assert_allclose(vectors[::37], embedder.embed(np.array(MANY[::37])), atol=1e-5)
+
+
+def test_threads_that_each_take_their_own_batches_change_nothing(embedding, monkeypatch):
+    monkeypatch.setenv("EVERLITE_PRODUCTS", "kernels")
+    bundle = embedding("xlm-roberta", "int8")
+    with everlite.load(bundle, threads=3) as model:
+        vectors = model.embed(MANY)
+        assert model.status().rows > 1000 * model.status().steps  # so each had many batches
+    assert cosines(vectors, embedded(bundle, MANY)).min() > 0.9999
 
 
 def test_an_empty_list_is_no_error(embedder):

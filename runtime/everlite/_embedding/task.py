@@ -1,37 +1,17 @@
 """Embedding a list of texts, as a task for the scheduler."""
 
-import bisect
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
 from everlite._embedding.backend import EmbeddingBackend
+from everlite._embedding.batching import batches_by_length
 from everlite._embedding.texts import Text
 from everlite._engine.task import Task
 from everlite.common.arrays import Array
 
 _turns = itertools.count()
-
-
-def batches_by_length(lengths: Sequence[int], rows: int) -> list[list[int]]:
-    """Indices. Each batch takes the longest text that is left, and then the longest that fit beside it in `rows`."""
-    by_length: dict[int, list[int]] = {}
-    for index, length in enumerate(lengths):
-        by_length.setdefault(length, []).append(index)
-    left = sorted(by_length)
-    batches = []
-    while left:
-        batch = []
-        room = max(rows, left[-1])
-        while left and left[0] <= room:
-            length = left[bisect.bisect(left, room) - 1]
-            batch.append(by_length[length].pop())
-            room -= length
-            if not by_length[length]:
-                left.remove(length)
-        batches.append(batch)
-    return batches
 
 
 class EmbeddingTask(Task[list[Text], Array]):
