@@ -130,10 +130,10 @@ def test_loops_are_told_from_repeated_words():
 
 def test_options_change_what_is_written(whisper):
     audio = sound(2.5)
-    options = [{}, {"language": "de-DE"}, {"translate": True}, {"prompt": "q r s"}, {"prompt": "<|de|> " + "q " * 9999}]
+    options = [{}, {"language": "fr-FR"}, {"translate": True}, {"prompt": "q r s"}, {"prompt": "<|de|> " + "q " * 9999}]
     results = [whisper.transcribe(audio, **given) for given in options]
     assert len({tuple(result.logprobs) for result in results}) == len(options)
-    assert results[1].language == "de"
+    assert results[1].language == "fr"
     assert whisper.transcribe(audio, results[0].language) == results[0]
 
 
