@@ -59,7 +59,7 @@ py_library(
 py_library(
     name = "everlite_cli",
     srcs = glob(["cli/everlite_cli/**/*.py"]),
-    data = ["cli/everlite_cli/server/chat.html"],
+    data = glob(["cli/everlite_cli/server/web/*"]),
     imports = ["cli"],
     deps = [
         ":everlite_export",

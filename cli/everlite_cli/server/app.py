@@ -1,19 +1,15 @@
 """The routes."""
 
 import asyncio
-import base64
-import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib import resources
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
@@ -26,6 +22,7 @@ from everlite_cli.server.embeddings import EmbeddingRoute
 from everlite_cli.server.errors import ApiError
 from everlite_cli.server.generating import TextRoutes
 from everlite_cli.server.guard import Guard
+from everlite_cli.server.page import chat_page
 from everlite_cli.server.realtime import Realtime
 from everlite_cli.server.store import Store
 from everlite_cli.server.transcriptions import Places, Transcribing
@@ -68,22 +65,6 @@ async def _health(_: Request) -> Response:
     return JSONResponse({"status": "ok"})
 
 
-async def _page(_: Request) -> Response:
-    page = resources.files(__package__).joinpath("chat.html").read_text("utf-8")
-    # The browser may run the page's own script and style, and load nothing else.
-    policy = [
-        "default-src 'none'",
-        "connect-src 'self'",
-        "img-src data:",
-        "frame-ancestors 'none'",
-        "form-action 'none'",
-    ]
-    for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        digest = hashlib.sha256(code.encode()).digest()
-        policy.append(f"{tag}-src 'sha256-{base64.b64encode(digest).decode()}'")
-    return HTMLResponse(page, headers={"content-security-policy": "; ".join(policy)})
-
-
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path:.100}")
@@ -106,7 +87,7 @@ def build(
 ) -> Starlette:
     api = _Api(Catalog(models, aliases or {}), Store(store_bytes), default_limit, draft)
     routes = [
-        Route("/", _page),
+        Route("/", chat_page),
         Route("/health", _health),
         Route("/metrics", api.metrics),
         Route("/v1/models", api.models),
