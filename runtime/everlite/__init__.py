@@ -1,8 +1,9 @@
 """Language and speech models on LiteRT, for as long as the stream lasts. Only the names listed here are public."""
 
 from everlite import kv_utils
-from everlite._api.describing import describe_bundle
+from everlite._api.describing import SessionInfo, describe_bundle, describe_session
 from everlite._api.device import find_gpu
+from everlite._api.fitting import fitting_context
 from everlite._api.load import load
 from everlite._api.model import Model
 from everlite._api.options import Options
@@ -16,6 +17,7 @@ from everlite._speech.listener import Listener, Utterance
 from everlite._speech.model import SpeechModel
 from everlite._speech.stream import SpeechStream
 from everlite._speech.transcript import Span, Transcript
+from everlite._tasks.forgotten import Forgotten
 from everlite._tasks.results import Chunk, Result, Stats
 from everlite.common.errors import ContextFullError, ContextWarning, Error, QueueFullError
 from everlite.common.text_files import read_text
@@ -34,6 +36,7 @@ __all__ = [
     "ContextWarning",
     "EmbeddingModel",
     "Error",
+    "Forgotten",
     "Listener",
     "Logprobs",
     "Model",
@@ -42,6 +45,7 @@ __all__ = [
     "Result",
     "Rotary",
     "Session",
+    "SessionInfo",
     "Span",
     "SpeechModel",
     "SpeechStream",
@@ -53,8 +57,10 @@ __all__ = [
     "Transcript",
     "Utterance",
     "describe_bundle",
+    "describe_session",
     "find_bundle",
     "find_gpu",
+    "fitting_context",
     "import_model",
     "kv_utils",
     "list_bundles",

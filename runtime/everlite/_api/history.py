@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from everlite._state.eviction import Rule
 from everlite._tasks.answer import Answer
 from everlite._tasks.text import TextTask
+from everlite.format.saved_session import Pin
 from everlite.text.template import Message
 
 
@@ -20,6 +21,7 @@ class History:
     chat_length: int = 0  # tokens that came from messages; any after them were fed
     task: TextTask | None = None  # the last one, which decides how many of its tokens count
     answer: Answer | None = None  # that task's, if it is writing the last of the messages
+    pin: Pin | None = None
 
     def settled(self) -> "History":
         """As it would be if the task ended now."""
@@ -30,7 +32,7 @@ class History:
             return replace(self, length=length, task=None)
         *earlier, last = self.messages
         messages = [*earlier, self.answer.added_to(last)]
-        return History(self.tokens, length, self.rule, messages, chat_length=length)
+        return History(self.tokens, length, self.rule, messages, chat_length=length, pin=self.pin)
 
     @property
     def fed(self) -> list[int]:

@@ -54,9 +54,13 @@ class Model(HasEngine):
         sequence = self._engine.new_sequence()
         return Session(self._engine, History(sequence.tokens, 0, sequence.rule), sequence)
 
-    def restore(self, file: PathLike) -> Session:
-        """The session that `Session.save` wrote, with the same export and the same eviction settings."""
-        history, sequence = saving.restore(self._engine, checks.path("file", file))
+    def restore(self, file: PathLike, *, reread: bool = False) -> Session:
+        """The session that `Session.save` wrote, with the same export and the same eviction settings.
+
+        reread: other settings, or another export of the same checkpoint, are then no error. There is a ContextWarning,
+        and the session's tokens are read again at its first use.
+        """
+        history, sequence = saving.restore(self._engine, checks.path("file", file), bool(reread))
         self._scheduler.between_steps(lambda: self._engine.count(sequence))
         return Session(self._engine, history, sequence)
 

@@ -3,6 +3,7 @@
 from array import array
 from collections import abc
 from dataclasses import dataclass, replace
+from typing import Any
 
 from everlite._api import chat
 from everlite._api.engine import Engine
@@ -17,6 +18,7 @@ from everlite._tasks.generate import Generation, Settings
 from everlite.common import checks
 from everlite.common.arrays import common_prefix
 from everlite.common.errors import Error, warn
+from everlite.format.saved_session import Pin
 from everlite.text.template import Message, checked_messages
 
 Prompt = str | abc.Sequence[int] | abc.Sequence[Message]
@@ -35,6 +37,7 @@ class Request:
     messages: list[Message] | None = None
     rule: Rule | None = None  # a chat's
     hidden: frozenset[int] | None = None  # the tokens that its text leaves out, if not all the special ones
+    pin: Pin | None = None  # a chat's
 
     @classmethod
     def of(cls, engine: Engine, prompt: object, choices: Choices, history: History | None = None) -> "Request":
@@ -47,18 +50,25 @@ class Request:
                 raise Error("tools need a chat; give the prompt as a list of messages")
             first = not history or not history.length
             return cls(array("i", _plain_ids(engine, prompt, first)) + prefix, settings)._guided(engine, choices)
-        variables = settings.template_variables
         messages = checked_messages(prompt)
         if history:
-            messages = chat.continued(tokenizer, history, messages, variables)
-        shown = messages
-        if offer:
-            shown, variables = engine.dialect.prepared(messages, offer.shown, variables)
+            messages = chat.continued(tokenizer, history, messages, settings.template_variables)
+
+        def prepared(turns: list[Message]) -> tuple[list[Message], abc.Mapping[str, Any]]:
+            if not offer:
+                return turns, settings.template_variables
+            return engine.dialect.prepared(turns, offer.shown, settings.template_variables)
+
+        shown, variables = prepared(messages)
         ids = engine.encoder.encode(shown, variables) + prefix
         if not ids or not any(message["content"] for message in messages):
             raise Error("the prompt is empty; give at least one message some content")
-        rule = chat.chat_rule(engine.rule, engine.turns, chat.system_length(tokenizer, engine.turns, shown, variables))
-        return cls(ids, settings, messages, rule)._guided(engine, choices)
+        pin = history.pin if history else None
+        if pin:
+            pin = chat.repinned(pin, engine.turns, messages, ids, lambda turns: tokenizer.encode_chat(*prepared(turns)))
+        system_tokens = chat.system_length(tokenizer, engine.turns, shown, variables)
+        rule = chat.chat_rule(engine.rule, engine.turns, system_tokens, pin.tokens if pin else 0)
+        return cls(ids, settings, messages, rule, pin=pin)._guided(engine, choices)
 
     @property
     def continues(self) -> bool:
@@ -120,6 +130,7 @@ class Request:
             prompt_at=prompt_at,
             old_length=old_length,
             keeps_text=keeps_text,
+            chat=chat.as_chat(engine.tokenizer, self.messages or [], self.pin),
         )
 
 

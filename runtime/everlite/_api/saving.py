@@ -15,7 +15,7 @@ from everlite._state.sequence import Sequence
 from everlite._state.state import REWIND_ROWS, State
 from everlite.common import checks
 from everlite.common.arrays import Array
-from everlite.common.errors import Error, first_line
+from everlite.common.errors import Error, first_line, warn
 from everlite.format import saved_session
 from everlite.format.saved_session import SNAPSHOT, Header
 from everlite.format.states import Progress
@@ -36,7 +36,7 @@ def capture(engine: Engine, history: History, sequence: Sequence) -> tuple[Heade
     manifest = engine.manifest
     is_recurrent = manifest.recurrence or (manifest.static and manifest.static.recurrent)
     header = Header(
-        format_version=2 if is_recurrent else 1,
+        format_version=2 if is_recurrent or history.pin else 1,
         model=f"{manifest.source} ({manifest.options.get('weights')})",
         graph_sha256=manifest.identity,
         context=engine.rule.context,
@@ -48,46 +48,75 @@ def capture(engine: Engine, history: History, sequence: Sequence) -> tuple[Heade
         snapshot=snapshot.progress if snapshot else None,
         messages=messages,
         chat_length=history.chat_length,
+        pin=history.pin,
     )
     return header, {name: np.ascontiguousarray(view) for name, view in arrays.items()}
 
 
-def restore(engine: Engine, file: Path) -> tuple[History, Sequence]:
+def restore(engine: Engine, file: Path, reread: bool) -> tuple[History, Sequence]:
     header, arrays = saved_session.read(file)
     with saved_session.damage_errors(file):
-        rule = _rule(engine, header, file)
+        difference = _difference(engine, header, file, reread)
+        rule = _rule(engine, header, file, is_same=not difference)
         sequence = Sequence(engine.backend.new_state, rule)
         sequence.tokens = array("i", checks.token_ids(arrays["tokens"], engine.manifest.vocabulary))
         length = len(sequence.tokens)
         if not all(np.isfinite(values).all() for values in arrays.values()):
             raise ValueError("its state is not finite")
-        snapshot = None
-        if header.bookmark is not None and 0 <= header.bookmark <= length:
-            sequence.set_bookmark(header.bookmark)
-            if header.snapshot:
-                named = {name.removeprefix(SNAPSHOT): arrays[name] for name in arrays if name.startswith(SNAPSHOT)}
-                snapshot = _state(engine, rule, header.snapshot, header.bookmark, named)
-        sequence.adopt(_state(engine, rule, header.progress, length, arrays), snapshot)
+        if difference:
+            rule.require_room(length)
+            warn(f"{file} was saved {difference}, so its {length} tokens are read again")
+        else:
+            _load_states(engine, sequence, header, arrays)
         messages = json.loads(header.messages)
     messages = checked_messages(messages) if messages else []
     chat_length = header.chat_length
     if chat_length is None:
         chat_length = length if header.chat_keep is not None else 0
-    return History(sequence.tokens, length, rule, messages, max(0, min(chat_length, length))), sequence
+    chat_length = max(0, min(chat_length, length))
+    return History(sequence.tokens, length, rule, messages, chat_length, pin=header.pin), sequence
 
 
-def _rule(engine: Engine, header: Header, file: Path) -> Rule:
+def _difference(engine: Engine, header: Header, file: Path, reread: bool) -> str | None:
+    """Why the file's state is of no use to this model, if its tokens still are."""
     rule = engine.rule
     if header.graph_sha256 != engine.manifest.identity:
-        raise Error(f"{file} was saved by another model or another export, {header.model:.100}; load that one")
-    if (header.context, header.keep, header.drop) != (rule.context, rule.keep, rule.drop):
-        settings = f"context {header.context}, keep {header.keep} and drop {header.drop}"
-        raise Error(f"{file} was saved with {settings}; load the model with those")
+        if not reread or header.source != engine.manifest.source:
+            raise Error(f"{file} was saved by another model or another export, {header.model:.100}; load that one")
+        return f"by another export, {header.model}"
+    if (header.context, header.keep, header.drop) == (rule.context, rule.keep, rule.drop):
+        return None
+    settings = f"with context {header.context}, keep {header.keep} and drop {header.drop}"
+    if not reread:
+        raise Error(f"{file} was saved {settings}; load the model with those")
+    return settings
+
+
+def _rule(engine: Engine, header: Header, file: Path, is_same: bool) -> Rule:
+    rule = engine.rule
+    pin = header.pin
+    if pin and min(pin.tokens, pin.messages) < 0:
+        raise ValueError("its pin is out of range")
+    keep = max(rule.keep, pin.tokens if pin else 0)
+    if keep > rule.most_keep and not is_same:
+        raise Error(f"{file} has {keep} pinned tokens, and so needs a context of {2 * keep} or more")
     if header.chat_keep is None:
-        return rule
-    if not 0 <= header.chat_keep <= rule.context - rule.drop:
+        return dataclasses.replace(rule, keep=min(keep, rule.most_keep))
+    if not 0 <= header.chat_keep <= header.context - header.drop:
         raise ValueError("chat_keep is out of range")
-    return dataclasses.replace(rule, keep=header.chat_keep, turns=engine.turns)
+    keep = header.chat_keep if is_same else min(header.chat_keep, rule.most_keep)
+    return dataclasses.replace(rule, keep=keep, turns=engine.turns)
+
+
+def _load_states(engine: Engine, sequence: Sequence, header: Header, arrays: Mapping[str, Array]) -> None:
+    length = len(sequence.tokens)
+    snapshot = None
+    if header.bookmark is not None and 0 <= header.bookmark <= length:
+        sequence.set_bookmark(header.bookmark)
+        if header.snapshot:
+            named = {name.removeprefix(SNAPSHOT): arrays[name] for name in arrays if name.startswith(SNAPSHOT)}
+            snapshot = _state(engine, sequence.rule, header.snapshot, header.bookmark, named)
+    sequence.adopt(_state(engine, sequence.rule, header.progress, length, arrays), snapshot)
 
 
 def _state(engine: Engine, rule: Rule, progress: Progress, tokens: int, arrays: Mapping[str, Array]) -> State:

@@ -9,7 +9,7 @@ from typing import Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from everlite._api import options, saving
+from everlite._api import chat, options, saving
 from everlite._api.engine import Engine
 from everlite._api.history import History
 from everlite._api.options import Options
@@ -17,6 +17,7 @@ from everlite._api.requests import Prompt, Request
 from everlite._api.stream import Handle, Stream, in_background, in_foreground
 from everlite._state.sequence import Sequence
 from everlite._tasks import results
+from everlite._tasks.forgotten import Forgotten
 from everlite._tasks.generate import Generation
 from everlite._tasks.results import Chunk, Result
 from everlite._tasks.score import Scoring
@@ -25,6 +26,7 @@ from everlite.common import checks
 from everlite.common.errors import Error
 from everlite.format import saved_session
 from everlite.format.bundle import PathLike
+from everlite.format.saved_session import Pin
 from everlite.text.template import Message
 
 
@@ -64,6 +66,56 @@ class Session:
     def held(self) -> int:
         """How many tokens the KV cache holds now; at most the context."""
         return self._sequence.progress.held
+
+    @property
+    def forgotten(self) -> Forgotten:
+        """What eviction has taken so far. Its indices are those of `messages`."""
+
+        def read() -> Forgotten:
+            history = self._history.settled()
+            messages = chat.as_chat(self._engine.tokenizer, history.messages, history.pin)
+            return Forgotten.of(self._sequence, history.length, messages)
+
+        return self._scheduler.inspect(read)
+
+    @property
+    def pinned(self) -> int:
+        """How many of the first tokens `pin` keeps."""
+        history = self._history
+        return min(history.pin.tokens, history.rule.keep) if history.pin else 0
+
+    def pin(self) -> None:
+        """Keeps everything so far as attention sinks, which are never evicted. They may fill half the context.
+
+        The tokens are read again at the next use. In a chat it pins the messages so far, however later turns come.
+        """
+
+        def keep_all() -> None:
+            history = self._settle()
+            rule = self._engine.rule
+            if not history.length:
+                raise Error("there is nothing to pin yet")
+            if history.length > rule.most_keep:
+                raise Error(
+                    f"cannot pin {history.length} tokens; the limit is {rule.most_keep}, half the context of"
+                    f" {rule.context}. Raise the context to {2 * history.length}, or pin less"
+                )
+            messages = len(history.messages) - chat.system_count(history.messages)
+            text = self._engine.tokenizer.decode(history.fed)
+            pin = Pin(history.length, messages, text if text.strip() else "")
+            self._change_sinks(history, max(rule.keep, history.length), pin)
+
+        self._scheduler.between_steps(keep_all)
+
+    def unpin(self) -> None:
+        """Lets the pinned tokens be evicted like any others. The tokens are read again at the next use."""
+
+        def release() -> None:
+            history = self._settle()
+            if history.pin:
+                self._change_sinks(history, self._engine.rule.keep, None)
+
+        self._scheduler.between_steps(release)
 
     def observe(self, callback: Callable[[int, NDArray[np.float32], NDArray[np.float32]], None] | None) -> None:
         """Has later calls report each run of tokens that they read, as `callback(position, captures, hidden)`.
@@ -125,7 +177,7 @@ class Session:
 
         Going back 64 tokens (32 with recurrent layers), or to the start of a chat's last answer, is quick even across
         evictions. Any further, the session's tokens may be read again when it is next used. A chat forgets its
-        messages, so resend them whole.
+        messages, so resend them whole. Going back into what is pinned unpins it.
         """
         n = checks.integer("n", n, 0)
 
@@ -136,8 +188,12 @@ class Session:
             if not n:
                 return
             length = history.length - n
-            rule = history.rule if length else self._engine.rule
-            self._history = History(history.tokens, length, rule, chat_length=min(history.chat_length, length))
+            rule = history.rule
+            pin = history.pin
+            if not length or (pin and length < pin.tokens):
+                rule = self._engine.rule
+                pin = None
+            self._history = History(history.tokens, length, rule, chat_length=min(history.chat_length, length), pin=pin)
             self._settle()
 
         self._scheduler.between_steps(cut)
@@ -156,6 +212,10 @@ class Session:
         self._history = history
         self._sequence.follow(history.tokens, history.length, history.rule)
         return history
+
+    def _change_sinks(self, history: History, keep: int, pin: Pin | None) -> None:
+        self._history = dataclasses.replace(history, rule=dataclasses.replace(history.rule, keep=keep), pin=pin)
+        self._settle()
 
     def _score(self, ids: abc.Sequence[int], logits: bool) -> NDArray[np.float32]:
         vocabulary = self._engine.manifest.vocabulary
@@ -210,7 +270,8 @@ class Session:
             messages = list(request.messages)
             begun = messages.pop() if request.continues_message else {"role": "assistant", "content": ""}
             messages.append({**begun, "content": begun["content"] + request.settings.answer_prefix})
-            return task, History(sequence.tokens, task.length, sequence.rule, messages, task.length, task, task.answer)
+            after = History(sequence.tokens, task.length, sequence.rule, messages, task.length, task, task.answer)
+            return task, dataclasses.replace(after, pin=request.pin)
         # With nothing in between, an empty prompt goes on with a chat's last answer.
         resumes = bool(history.messages) and not request.ids and history.chat_length == history.length
         task = request.append_tokens(self._engine, sequence, keeps_text=resumes)

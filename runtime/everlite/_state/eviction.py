@@ -79,8 +79,10 @@ class Rule:
             survivor = next((index for index in reach if self.turns.starts_at(tokens, index)), survivor)
         return survivor - self.keep
 
-    def dropped_after(self, tokens: Sequence[int], dropped: int = 0) -> int:
-        """How many are dropped once all of `tokens` are read, given a count reached on the way."""
-        while len(tokens) - dropped > self.context:
+    def dropped_after(self, tokens: Sequence[int], dropped: int = 0, length: int | None = None) -> int:
+        """How many are dropped once `length` of the tokens are read, or all, given a count reached on the way."""
+        if length is None:
+            length = len(tokens)
+        while length - dropped > self.context:
             dropped = self.dropped_to_admit(tokens, self.context + dropped, dropped)
         return dropped

@@ -10,6 +10,7 @@ from everlite._chat.reader import Reader, Sorted
 from everlite._speculative.planner import Choice, Drafting
 from everlite._state.sequence import Sequence
 from everlite._tasks.answer import Answer, Link
+from everlite._tasks.forgotten import Chat, Forgotten
 from everlite._tasks.results import Chunk, FinishReason, Stats
 from everlite._tasks.text import TextTask
 from everlite.common.arrays import Array
@@ -46,6 +47,7 @@ class Generation(TextTask):
         prompt_at: int,
         old_length: int,
         keeps_text: bool,
+        chat: Chat | None = None,
     ) -> None:
         """The prompt is the tokens from `prompt_at` on. The session had the first `old_length` before this request."""
         answer_at = len(sequence.tokens)
@@ -58,6 +60,7 @@ class Generation(TextTask):
         self.prompt_tokens = answer_at - prompt_at
         self.cached_tokens = max(0, sequence.progress.length - prompt_at)
         self._settings = settings
+        self._chat = chat
         self._sampler = Sampler(settings.sampling)
         self._constraint = settings.constraint and settings.constraint.copy()
         self._answer_at = answer_at
@@ -180,21 +183,33 @@ class Generation(TextTask):
         elif reason == "stop" and is_calling:
             reason = "tool_calls"
         progress = self.sequence.progress
+        forgotten = None
+        stats = None
+        if reason:
+            forgotten = self._forgotten(generated)
+            stats = self._stats(generated, newest.index + 1, forgotten.tokens)
         chunk = Chunk(
             text=text,
             tokens=tokens,
             logprobs=None if self._settings.logprobs is None else reported,
             finish_reason=reason,
-            stats=self._stats(generated, picks=newest.index + 1) if reason else None,
+            stats=stats,
             held=progress.held,
             evictions=progress.evictions,
             reasoning=parts.reasoning,
             tool_calls=parts.calls,
             stopped_by=stops.match or stop_token,
+            forgotten=forgotten,
         )
         self.answer.publish(Link(newest.index + 1, generated, chunk, detokenizer, stops, reader))
 
-    def _stats(self, generated: int, picks: int) -> Stats:
+    def _forgotten(self, generated: int) -> Forgotten:
+        index = len(self._chat.messages) if self._chat else 0
+        if self._settings.template_variables.get("continue_final_message"):
+            index -= 1
+        return Forgotten.of(self.sequence, self._answer_at + generated, self._chat, (index, self._answer_at))
+
+    def _stats(self, generated: int, picks: int, forgotten: int) -> Stats:
         now = time.perf_counter()
         first_at = self._first_at or now
         prefill_seconds = first_at - self._began
@@ -217,4 +232,5 @@ class Generation(TextTask):
             drafted=self._drafting.drafted,
             accepted=self._drafting.accepted,
             replayed_tokens=self._replayed,
+            forgotten_tokens=forgotten,
         )

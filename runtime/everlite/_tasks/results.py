@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from everlite._chat.reader import ToolCall
+from everlite._tasks.forgotten import NOTHING, Forgotten
 from everlite.common.errors import Error
 from everlite.text.sampling import Logprobs
 
@@ -24,6 +25,7 @@ class Stats:
     drafted: int = 0
     accepted: int = 0
     replayed_tokens: int = 0  # older tokens that had to be read again, as after a long rewind
+    forgotten_tokens: int = 0  # of the whole conversation, those that are no longer in the KV cache
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Chunk:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)  # pieces of them
     stopped_by: int | str | None = None  # on the last chunk: the stop token or the stop string, if one ended it
+    forgotten: Forgotten | None = field(default=None, compare=False)  # on the last chunk
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Result:
     logprobs: list[Logprobs] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    forgotten: Forgotten = field(default=NOTHING, compare=False)  # the answer counts as one more message
 
 
 def whole_calls(pieces: Iterable[ToolCall]) -> list[ToolCall]:
@@ -82,5 +86,6 @@ def join(stream: Iterable[Chunk]) -> Result:
                 logprobs=logprobs if asked else None,
                 reasoning="".join(thoughts),
                 tool_calls=whole_calls(calls),
+                forgotten=chunk.forgotten or NOTHING,
             )
     raise Error("the answer was cancelled, because its session was used for something else")

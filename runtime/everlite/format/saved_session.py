@@ -16,9 +16,18 @@ from everlite.common.arrays import Array
 from everlite.common.errors import Error, NewerFormatError, file_errors, first_line
 from everlite.format.states import Progress
 
-FORMAT_VERSION = 2  # the newest that is read; it adds the tensors of recurrent layers
+FORMAT_VERSION = 2  # the newest that is read; it adds pins, and the tensors of recurrent layers
 SNAPSHOT = "snapshot_"  # begins the names of the snapshot's tensors
 _KEY = "everlite_session"
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The start of a conversation that is kept as attention sinks. A template may spell a chat anew at each turn."""
+
+    tokens: int
+    messages: int  # after any system prompt
+    text: str  # that was fed after those, and so begins the next message
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,12 @@ class Header:
     snapshot: Progress | None  # of the state there, if its slots have been overwritten since
     messages: str  # JSON
     chat_length: int | None = None  # tokens that the messages account for; None is all, if there are any
+    pin: Pin | None = None  # format 2
+
+    @property
+    def source(self) -> str:
+        """The checkpoint's name. `model` has the type of the weights after it."""
+        return self.model.rpartition(" (")[0]
 
 
 def digest(header: str, arrays: Mapping[str, Array]) -> str:
