@@ -9,6 +9,7 @@ import everlite
 from everlite_cli.server.bodies import Fields, Json
 from everlite_cli.server.choices import Choice
 from everlite_cli.server.errors import ApiError
+from everlite_cli.server.forgetting import Origins
 from everlite_cli.server.openai_chat import ChatBody, Effort, Translated, add_message, template_call, text_of
 from everlite_cli.server.replies import Block, Blocks, Change, Reply
 
@@ -91,17 +92,21 @@ class MessagesBody(Translated):
     output_config: OutputConfig | None = None
     output_format: Json | None = None  # its older place
 
-    def chat(self) -> ChatBody:
+    def chat(self) -> tuple[ChatBody, Origins]:
         messages: list[Json] = []
+        origins = []
         if self.system:
             add_message(messages, "system", text_of(self.system, ["text"]))
         for turn in self.messages:
+            own = []
             for part in [Part(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content:
                 part.add_to(messages, turn.role)
+                own.append(len(messages) - 1)
+            origins.append(own)
         choice = self.tool_choice or ToolChoice()
         output = self.output_config or OutputConfig()
         thinks = (self.thinking or Thinking()).type != "disabled"
-        return self._chat(
+        chat = self._chat(
             messages=messages,
             stop=self.stop_sequences,
             tools=[tool.for_chat() for tool in self.tools or []],
@@ -110,6 +115,7 @@ class MessagesBody(Translated):
             response_format=output.format or self.output_format,
             reasoning_effort=(output.effort or "medium") if thinks else "none",
         )
+        return chat, origins
 
 
 def _content(block: Block, text: str) -> Json:
@@ -136,8 +142,8 @@ def _event(change: Change) -> Json:
 
 
 class MessagesReply(Reply):
-    def __init__(self, name: str, choices: Sequence[Choice], body: MessagesBody) -> None:
-        super().__init__(name, choices, bool(body.stream))
+    def __init__(self, name: str, choices: Sequence[Choice], body: MessagesBody, origins: Origins) -> None:
+        super().__init__(name, choices, bool(body.stream), origins)
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": name}
         self._answer = Blocks()
 
@@ -152,7 +158,7 @@ class MessagesReply(Reply):
         return {"stop_reason": last.finish_reason and _STOP_REASONS[last.finish_reason], "stop_sequence": None}
 
     def opening(self) -> list[Json]:
-        return [{"type": "message_start", "message": self.whole()}]
+        return [{"type": "message_start", "message": self._message()}]
 
     def push(self, index: int, chunk: everlite.Chunk) -> list[Json]:
         changes = self._answer.push(chunk)
@@ -160,11 +166,15 @@ class MessagesReply(Reply):
         return [_event(change) for change in changes] if self.streaming else []
 
     def closing(self) -> list[Json]:
-        return [{"type": "message_delta", "delta": self._ending(), "usage": self._usage()}, {"type": "message_stop"}]
+        delta = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        return [delta | self._forgotten(), {"type": "message_stop", **self._forgotten()}]
 
     def failure(self, error: ApiError) -> list[Json]:
         return [error.anthropic_body()]
 
     def whole(self) -> Json:
+        return self._message() | self._forgotten()
+
+    def _message(self) -> Json:
         content = [_content(block, block.text) for block in self._answer.all]
         return {**self._head, "content": content, **self._ending(), "usage": self._usage()}

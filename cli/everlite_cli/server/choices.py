@@ -19,10 +19,16 @@ class Choice:
         self.prompt_tokens = 0
         self.cached_tokens = 0
         self.completion_tokens = 0
+        self.last = everlite.Chunk("", [])  # so far
         self._limit = limit
         self._options = options
         self._stream: everlite.Stream | None = None
         self._closed = False
+
+    @property
+    def forgotten(self) -> everlite.Forgotten:
+        """Once it has ended."""
+        return self.last.forgotten or everlite.Forgotten()
 
     def _keep(self, stream: everlite.Stream) -> everlite.Stream:
         self._stream = stream
@@ -49,6 +55,7 @@ class Choice:
         assert self._stream
         async for chunk in self._stream:
             self.completion_tokens += len(chunk.tokens)
+            self.last = chunk
             yield chunk
 
 

@@ -87,16 +87,17 @@ class TextRoutes:
 
     async def messages(self, request: Request) -> Response:
         body = await bodies.read(request, MessagesBody)
-        chat = body.chat()
+        chat, origins = body.chat()
         name, choices = self._choices(chat, [chat.prompt])
-        return self._answer(MessagesReply(name, choices, body))
+        return self._answer(MessagesReply(name, choices, body, origins))
 
     def _model(self, wanted: str | None) -> everlite.Model:
         return self._catalog.text(wanted)[1]
 
     async def count_tokens(self, request: Request) -> Response:
         body = await bodies.read(request, MessagesBody)
-        ids = await asyncio.to_thread(tokens.chat_tokens, self._model(body.model), body.chat())
+        chat, _ = body.chat()
+        ids = await asyncio.to_thread(tokens.chat_tokens, self._model(body.model), chat)
         return JSONResponse({"input_tokens": len(ids)})
 
     async def tokenize(self, request: Request) -> Response:

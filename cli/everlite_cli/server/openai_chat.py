@@ -192,7 +192,8 @@ class ChatReply(ChoicesReply):
     CHUNK = "chat.completion.chunk"
 
     def __init__(self, name: str, choices: Sequence[Choice], body: ChatBody) -> None:
-        super().__init__(name, choices, body, bool(body.logprobs))
+        origins = [[index] for index in range(len(body.messages))]
+        super().__init__(name, choices, body, bool(body.logprobs), origins)
         self._calls_begun: dict[int, int] = {}  # by each choice that has sent a chunk
 
     def _entry(self, token: int, logprob: float) -> Json:

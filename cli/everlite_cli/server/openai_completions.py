@@ -13,6 +13,7 @@ import everlite
 from everlite_cli.server.bodies import MAX_CHOICES, Body, Json, StreamOptions
 from everlite_cli.server.choices import Choice, EchoingChoice
 from everlite_cli.server.errors import ApiError
+from everlite_cli.server.forgetting import Origins
 from everlite_cli.server.replies import PIECE_BYTES, Blocks, Reply
 
 
@@ -44,8 +45,8 @@ class ChoicesReply(Reply):
     WHOLE: str
     CHUNK: str
 
-    def __init__(self, name: str, choices: Sequence[Choice], body: Body, logprobs: bool) -> None:
-        super().__init__(name, choices, bool(body.stream))
+    def __init__(self, name: str, choices: Sequence[Choice], body: Body, logprobs: bool, origins: Origins) -> None:
+        super().__init__(name, choices, bool(body.stream), origins)
         self._options = body.stream_options or StreamOptions()
         self._head = {"id": f"{self.ID}-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
         self._model = choices[0].model
@@ -81,6 +82,8 @@ class ChoicesReply(Reply):
             event["cache"] = {"held": chunk.held, "context": self._model.context, "evictions": chunk.evictions}
         elif not (chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs or chunk.finish_reason):
             return []
+        if chunk.finish_reason:
+            event |= self._forgotten(self.choices[index])
         choice = {"index": index, **self._delta(index, chunk), "logprobs": scores, "finish_reason": chunk.finish_reason}
         return [event | {"choices": [choice]}]
 
@@ -97,7 +100,7 @@ class ChoicesReply(Reply):
     def closing(self) -> list[Json]:
         if not self._options.include_usage:
             return []
-        return [self._head | {"object": self.CHUNK, "choices": [], "usage": self._usage()}]
+        return [self._head | {"object": self.CHUNK, "choices": [], "usage": self._usage(), **self._forgotten()}]
 
     def whole(self) -> Json:
         choices = [
@@ -109,7 +112,7 @@ class ChoicesReply(Reply):
             }
             for index, answer in enumerate(self._answers)
         ]
-        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
+        return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage(), **self._forgotten()}
 
 
 class CompletionReply(ChoicesReply):
@@ -118,7 +121,7 @@ class CompletionReply(ChoicesReply):
     CHUNK = "text_completion"
 
     def __init__(self, name: str, choices: Sequence[Choice], body: CompletionBody) -> None:
-        super().__init__(name, choices, body, body.logprobs is not None)
+        super().__init__(name, choices, body, body.logprobs is not None, origins=[])
         self._offsets: dict[int, int] = {}  # characters that each choice's logprobs have covered
 
     def _scores(self, index: int, entries: Sequence[everlite.Logprobs]) -> dict[str, list[Any]]:

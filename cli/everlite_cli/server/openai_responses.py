@@ -3,12 +3,13 @@
 import secrets
 import time
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import everlite
 from everlite_cli.server.bodies import Fields, Json, Limit
 from everlite_cli.server.choices import Choice
 from everlite_cli.server.errors import ApiError
+from everlite_cli.server.forgetting import Origins
 from everlite_cli.server.openai_chat import (
     ChatBody,
     Reasoning,
@@ -73,6 +74,11 @@ class Named(Fields):
     name: str
 
 
+class Conversation(NamedTuple):
+    messages: list[Json]  # without the instructions, which hold for one response only
+    origins: Origins  # for the input's items, once the instructions stand first
+
+
 class ResponsesBody(Translated):
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = Translated.UNSUPPORTED | {
         "background": [False],
@@ -93,12 +99,23 @@ class ResponsesBody(Translated):
     reasoning: Reasoning | None = None
     metadata: Json | None = None
 
-    def conversation(self, store: Store) -> list[Json]:
-        """Without the instructions, which hold for one response only."""
+    def conversation(self, store: Store) -> Conversation:
         messages: list[Json] = store.get(self.previous_response_id)["messages"] if self.previous_response_id else []
+        indices = []
         for item in [Item(content=self.input)] if isinstance(self.input, str) else self.input:
             item.add_to(messages)
-        return messages
+            indices.append(len(messages) - 1)
+        added = len(self._instructed(messages)) - len(messages)
+        return Conversation(messages, [[added + index] for index in indices])
+
+    def _instructed(self, conversation: list[Json]) -> list[Json]:
+        messages = list(conversation)
+        if not self.instructions:
+            return messages
+        system = [{"role": "system", "content": self.instructions}]
+        if messages and messages[0]["role"] == "system":
+            add_message(system, **messages.pop(0))
+        return system + messages
 
     def _tool_choice(self) -> Json | str | None:
         choice = self.tool_choice
@@ -109,15 +126,9 @@ class ResponsesBody(Translated):
             return {"type": "allowed_tools", "allowed_tools": allowed}
         return choice
 
-    def chat(self, conversation: list[Json]) -> ChatBody:
-        messages = list(conversation)
-        if self.instructions:
-            system = [{"role": "system", "content": self.instructions}]
-            if messages and messages[0]["role"] == "system":
-                add_message(system, **messages.pop(0))
-            messages = system + messages
+    def chat(self, conversation: Conversation) -> ChatBody:
         return self._chat(
-            messages=messages,
+            messages=self._instructed(conversation.messages),
             max_completion_tokens=self.max_output_tokens,
             tools=[_chat_tool(tool) for tool in self.tools or []],
             tool_choice=self._tool_choice(),
@@ -130,10 +141,10 @@ class ResponsesBody(Translated):
 
 class ResponsesReply(Reply):
     def __init__(
-        self, name: str, choices: Sequence[Choice], body: ResponsesBody, conversation: list[Json], store: Store
+        self, name: str, choices: Sequence[Choice], body: ResponsesBody, conversation: Conversation, store: Store
     ) -> None:
-        super().__init__(name, choices, bool(body.stream))
-        self._conversation = conversation
+        super().__init__(name, choices, bool(body.stream), conversation.origins)
+        self._conversation = conversation.messages
         self._store = None if body.store is False else store
         self._key = secrets.token_hex(16)
         self._answer = Blocks()
@@ -219,7 +230,7 @@ class ResponsesReply(Reply):
 
     def closing(self) -> list[Json]:
         response = self.whole()
-        return [{"type": f"response.{response['status']}", "response": response}]
+        return [{"type": f"response.{response['status']}", "response": response, **self._forgotten()}]
 
     def failure(self, error: ApiError) -> list[Json]:
         """The openai client raises only on an event that has `error`."""
@@ -237,6 +248,7 @@ class ResponsesReply(Reply):
             "total_tokens": prompt + completion,
         }
         response = self._response("completed", output=[self._item(block) for block in self._answer.all], usage=usage)
+        response |= self._forgotten()
         if self._answer.last.finish_reason == "length":
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         if self._store:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 import everlite
+from everlite_cli.server import forgetting
 from everlite_cli.server.bodies import Json
 from everlite_cli.server.choices import Choice
 from everlite_cli.server.errors import ApiError
@@ -28,11 +29,12 @@ class Reply(abc.ABC):
 
     END = b""  # of a stream
 
-    def __init__(self, name: str, choices: Sequence[Choice], streaming: bool) -> None:
+    def __init__(self, name: str, choices: Sequence[Choice], streaming: bool, origins: forgetting.Origins) -> None:
         self.name = name
         self.choices = choices
         self.streaming = streaming
         self.held = 0  # bytes that are kept until the end
+        self._origins = origins
 
     @property
     def usage(self) -> Usage:
@@ -43,6 +45,14 @@ class Reply(abc.ABC):
             sum(choice.cached_tokens for choice in firsts),
             sum(choice.completion_tokens for choice in self.choices),
         )
+
+    @property
+    def most_forgetful(self) -> Choice:
+        return max(self.choices, key=lambda choice: choice.forgotten.tokens)
+
+    def _forgotten(self, choice: Choice | None = None) -> Json:
+        """The field that goes beside the usage."""
+        return {"forgotten": forgetting.told((choice or self.most_forgetful).forgotten, self._origins)}
 
     def opening(self) -> list[Json]:
         return []
