@@ -10,7 +10,10 @@ from absl import flags
 
 import everlite
 import everlite_export
-from everlite.common import home
+from everlite.common import home, names
+
+FITTING_CONTEXT = "the most that the model's limit and the memory budget allow, up to 8192"
+FIXED_CONTEXT = "2048, or the model's limit if that is lower"
 
 _DRAFTS = ("auto", "off", "ngram", "dflash")
 _USES = {
@@ -20,8 +23,9 @@ _USES = {
 }
 
 
-def define_loading(values: flags.FlagValues) -> None:
-    context = "Most tokens in the KV cache. Default: 2048, or the model's limit if that is lower."
+def define_loading(values: flags.FlagValues, default_context: str = FITTING_CONTEXT) -> None:
+    """`default_context` is for the help alone."""
+    context = f"Most tokens in the KV cache; 0 is the model's limit. Default: {default_context}."
     flags.DEFINE_integer("context", None, context, short_name="c", flag_values=values)
     flags.DEFINE_integer("keep", 4, "Attention sinks: first tokens that are never dropped.", flag_values=values)
     drop = (
@@ -67,12 +71,13 @@ def draft(values: flags.FlagValues, stack: ExitStack) -> str | everlite.Model:
     """A draft model lives as long as `stack`."""
     if values.draft in _DRAFTS:
         return str(values.draft)
-    if "/" not in values.draft and not Path(values.draft).exists():
+    if "/" not in values.draft and not Path(values.draft).exists() and not names.installed_variants(values.draft):
         raise everlite.Error(f"--draft must be {', '.join(_DRAFTS)} or a model, not {values.draft!r:.40}")
     bundle = of_kind("text", values.draft)
     context = values.context
-    if context:
-        context = min(context, everlite.describe_bundle(bundle).max_context)
+    if context is not None:
+        limit = everlite.describe_bundle(bundle).max_context
+        context = min(context or limit, limit)
     return stack.enter_context(everlite.load(bundle, context, threads=values.threads))
 
 
@@ -82,26 +87,31 @@ def resolve(model: str, tokenizer: str | None = None, revision: str | None = Non
         raise everlite.Error(f"--revision is for a hub id, and {model} is on this machine")
     if os.path.isfile(model):  # noqa: PTH113
         return everlite.import_model(model, tokenizer)
-    source, weights = split_weights(model)
     for_gpu = device == "gpu" or (device == "auto" and bool(everlite.find_gpu()))
     bundle = everlite.find_bundle(model) if revision is None else None
     if bundle and not (for_gpu and _can_gain_gpu_graphs(bundle, model)):
         return bundle
+    source, weights = split_weights(model)
+    if bundle:  # a short name may stand for any type of weights
+        weights = bundle.name
     return everlite_export.export(source, weights=weights, revision=revision, device="gpu" if for_gpu else "cpu")
 
 
 def _can_gain_gpu_graphs(bundle: Path, model: str) -> bool:
-    """Whether it lacks them, and was named by a hub id that could be exported again."""
+    """Whether it lacks them, and was named as a plain export of a hub id, which can be exported again."""
     info = everlite.describe_bundle(bundle)
-    return info.kind == "text" and not info.gpu and info.source == split_weights(model)[0] and "/" in info.source
+    is_plain = bundle.name in names.WEIGHTS and not os.path.exists(model)  # noqa: PTH110
+    return info.kind == "text" and not info.gpu and is_plain and "/" in info.source
 
 
 def split_weights(model: str) -> tuple[str, str]:
     """A checkpoint, and the type after its colon."""
     source, colon, weights = model.rpartition(":")
-    if colon and weights.isalnum() and not os.path.exists(model):  # noqa: PTH110
+    if not colon or os.path.exists(model):  # noqa: PTH110
+        return model, "int8"
+    if weights in names.WEIGHTS or (weights.isalnum() and os.path.isdir(source)):  # noqa: PTH112
         return source, weights
-    return model, "int8"
+    return model, "int8"  # perhaps an ollama tag, which the export explains
 
 
 def of_kind(
@@ -121,6 +131,8 @@ def load(model: str, values: flags.FlagValues, **changes: Any) -> everlite.Model
     if values.checkpoint and os.path.isfile(model):  # noqa: PTH113
         settings["rotary"] = everlite_export.rotary_settings(values.checkpoint)
     bundle = of_kind("text", model, values.tokenizer, revision, settings["device"])
+    if settings["context"] == 0:
+        settings["context"] = everlite.describe_bundle(bundle).max_context
     loaded: everlite.Model = everlite.load(bundle, **settings)
     _mention_faster_export(loaded.path)
     return loaded
@@ -134,13 +146,13 @@ def load_embedding(bundle: Path, **settings: Any) -> everlite.EmbeddingModel:
 
 def _mention_faster_export(folder: Path) -> None:
     """Once for each installed model that has no fused signatures. Saved sessions name its hash, so it stays."""
-    names = [name for name, installed in home.model_folders().items() if installed == folder]
+    name = next((name for name, installed in home.model_folders().items() if installed == folder), None)
     info = everlite.describe_bundle(folder)
-    if not names or info.fused or "importer" in info.options:
+    if not name or info.fused or "importer" in info.options:
         return
     notes = home.home() / "mentioned"
     with suppress(OSError):  # it has been said, or there is nowhere to note that
         notes.mkdir(exist_ok=True)
         (notes / "+".join(folder.parts[-3:])).touch(exist_ok=False)
-        remedy = f"`everlite rm {names[0]}` and a new export give a faster one, which cannot restore its saved sessions"
-        print(f"{names[0]} was exported without fused kernels; {remedy}.", file=sys.stderr)
+        remedy = f"`everlite rm {name}` and a new export give a faster one, which cannot restore its saved sessions"
+        print(f"{name} was exported without fused kernels; {remedy}.", file=sys.stderr)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from everlite import Error, Rotary
-from everlite.common import files
+from everlite.common import files, names
 from everlite.common.errors import file_errors
 from everlite.format import destination
 from everlite.format.bundle import PathLike, is_whole, open_bundle
@@ -48,7 +48,7 @@ def export(
     device: "gpu" adds the GPU's graphs to a text model's bundle, which still runs on a CPU.
     """
     options = Options.checked(weights, cache, calibrate, lora, drafter, drafter_without, device)
-    checkpoint = Source.find(source, revision)
+    checkpoint = Source.find(_in_full(source), revision)
     if not checkpoint.on_hub:  # its name in the home must follow its model's files too
         checkpoint, options = _with_base(checkpoint, options)
     if format == "litertlm":
@@ -72,6 +72,13 @@ def export(
         write_bundle(*_with_base(checkpoint, options), new)
     open_bundle(folder).note_checked()
     return folder
+
+
+def _in_full(source: PathLike) -> PathLike:
+    """The hub id, where `source` is another spelling of an installed model's."""
+    if not isinstance(source, str) or os.path.exists(source):  # noqa: PTH110 (pathlib's raises on a long name)
+        return source
+    return names.installed_hub_id(source) or source
 
 
 def _with_base(source: Source, options: Options) -> tuple[Source, Options]:

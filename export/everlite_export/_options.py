@@ -10,13 +10,12 @@ from typing import Any, Literal
 from everlite import Error
 from everlite.common import files, text_files
 from everlite.common.errors import file_errors
-from everlite.common.fingerprints import fingerprint
+from everlite.common.fingerprints import fingerprint, revision_tag
+from everlite.common.names import WEIGHTS
 from everlite.format.bundle import PathLike
-from everlite.format.destination import short_name
 from everlite_export._checkpoint.source import Source
 from everlite_export._notices import warn
 
-WEIGHTS = ("float32", "int8", "int4")
 CACHES = ("float32", "int8")
 DEVICES = ("cpu", "gpu")
 DRAFTER_PARTS = ("norms", "gate", "windows")
@@ -95,7 +94,7 @@ class Options:
         """Tells this export from the same checkpoint's others in EVERLITE_HOME. Defaults go unsaid."""
         parts: list[str] = [self.weights]
         if revision:
-            parts.append(f"revision-{short_name(revision, [])}")
+            parts.append(revision_tag(revision))
         if self.cache != _default_cache(self.weights):
             parts.append(f"{self.cache}-cache")
         if isinstance(self.calibrate, Path):

@@ -20,7 +20,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_list("prompt_tokens", "128,512", prompts, short_name="p", **here)
     flags.DEFINE_integer("max_tokens", 64, "Tokens to decode.", lower_bound=1, short_name="n", **here)
     flags.DEFINE_integer("runs", 3, "Runs, of which the median counts.", lower_bound=1, short_name="r", **here)
-    models.define_loading(values)
+    models.define_loading(values, models.FIXED_CONTEXT)
     report.define_json(values)
 
 

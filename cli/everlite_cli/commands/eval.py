@@ -30,7 +30,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("piece", 512, "Tokens in a piece.", lower_bound=4, **here)
     most = f"Most tokens to read. Default: {_DEFAULT_PIECES} pieces, or with --stream the whole text."
     flags.DEFINE_integer("max_tokens", None, most, lower_bound=2, short_name="n", **here)
-    models.define_loading(values)
+    models.define_loading(values, models.FIXED_CONTEXT)
     report.define_json(values)
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from everlite import Error
-from everlite.common import home
+from everlite.common import advice, home
+from everlite.common.fingerprints import safe_name
+from everlite.common.names import DEFAULT_BRANCH, HUB_ID, parse
 from everlite.common.records import read_json
-from everlite.format import destination
 from everlite.text import settings
 
 CONFIG = "config.json"
@@ -21,9 +22,12 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _MODULE_FILES = ["*sentence_*.json", "[0-9]*/*"]
-_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _REVISION = re.compile(r"(?!.*\.\.)\w[^\s\\:*?\"<>|\0]{0,199}")
-_DEFAULT_BRANCH = "main"
+
+
+def _check_revision(revision: object) -> None:
+    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+        raise Error(f"revision must name a branch, tag or commit, not {revision!r:.40}")
 
 
 @dataclass
@@ -40,8 +44,7 @@ class Source:
         """Touches no network. A folder wins over a hub id of the same spelling."""
         if not isinstance(source, str | os.PathLike):
             raise Error(f"a checkpoint is a hub id or a folder, not {type(source).__name__}")
-        if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
-            raise Error(f"revision must name a branch, tag or commit, not {revision!r:.40}")
+        _check_revision(revision)
         path = os.path.expanduser(source)  # noqa: PTH111 (pathlib's raises on an unknown user)
         if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises on a name that is too long)
             if revision is not None:
@@ -49,12 +52,19 @@ class Source:
             folder = Path(path).resolve()
             return cls(folder.name, folder, on_hub=False)
         if os.path.exists(path):  # noqa: PTH110
+            advice.refuse_gguf_file(Path(path))
             raise Error(f"{source} is a file; give the folder that holds the checkpoint")
-        if not _HUB_ID.fullmatch(path):
-            raise Error(f"{str(source)!r:.200} is neither a folder nor a hub id of the form owner/model")
-        if revision == _DEFAULT_BRANCH:
+        name = parse(path)
+        if name.variant is not None or not HUB_ID.fullmatch(name.model):
+            problem = f"{str(source)!r:.200} is neither a folder nor a hub id of the form owner/model"
+            raise Error(advice.explained(path, problem))
+        _check_revision(name.revision)
+        if revision and name.revision and revision != name.revision:
+            raise Error(f"the URL names the revision {name.revision}, and {revision} was asked for too; give one")
+        revision = revision or name.revision
+        if revision == DEFAULT_BRANCH:
             revision = None
-        return cls(path, None, on_hub=True, revision=revision)
+        return cls(name.model, None, on_hub=True, revision=revision)
 
     @property
     def short_name(self) -> str:
@@ -77,10 +87,10 @@ class Source:
 
     def _short_name(self, names: Sequence[str]) -> str:
         if self.on_hub:
-            return destination.short_name(self.name, [])
+            return safe_name(self.name, [])
         folder = self.fetch([])
         paths = [folder / name for name in (*names, *settings.FILES)]
-        return destination.short_name(self.name, [path for path in paths if path.is_file()])
+        return safe_name(self.name, [path for path in paths if path.is_file()])
 
     def in_home(self, variant: str) -> Path:
         name = self.name if self.on_hub else f"local/{self.short_name}"

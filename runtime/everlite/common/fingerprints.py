@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +25,17 @@ def fingerprint(path: Path) -> str:
         paths = [entry for entry in sorted(path.iterdir()) if entry.suffix in _TOKENIZER_SUFFIXES and entry.is_file()]
     hashes = [(entry.name, _sha256(entry)) for entry in paths]
     return hashlib.sha256(repr(hashes).encode()).hexdigest()[:8]
+
+
+def safe_name(name: str, paths: Sequence[Path]) -> str:
+    """A name that is safe in a path, and that differs between names and between versions of the files."""
+    stamp = hashlib.sha256(os.fsencode(name + "".join(map(fingerprint, paths)))).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9.-]+', '-', name)[:48].strip('.-') or 'model'}-{stamp}"
+
+
+def revision_tag(revision: str) -> str:
+    """The part of a variant that tells which branch, tag or commit was exported."""
+    return f"revision-{safe_name(revision, [])}"
 
 
 def _stamp(path: Path) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from everlite.common import checks, home, records
+from everlite.common import advice, checks, home, records
 from everlite.common.errors import Error, file_errors
+from everlite.common.fingerprints import safe_name
 from everlite.common.pinned import FileChangedError
 from everlite.foreign import containers, signatures, text
 from everlite.foreign.metadata import read_caches, read_declared
@@ -123,6 +124,7 @@ def import_model(file: PathLike, tokenizer: PathLike | None = None) -> Path:
     if tokenizer is not None:
         place = checks.path("tokenizer", tokenizer)
     with file_errors(f"import {file}"):
+        advice.refuse_gguf_file(path)
         with _errors_of(file):
             containers.reader_of(path)  # what is plainly wrong is refused before all of it is hashed
         inputs = [path]
@@ -130,14 +132,14 @@ def import_model(file: PathLike, tokenizer: PathLike | None = None) -> Path:
             inputs.append(place)
         elif path.suffix == ".tflite":
             inputs += filter(Path.exists, [path.with_name(TOKENIZER), path.with_name(PIECES)])
-        name = destination.short_name(path.name, inputs)
+        name = safe_name(path.name, inputs)
         folder = home.model_folder(f"local/{name}:imported")
         assert folder
         if not is_whole(folder) or _VERSION_KEY not in read_manifest(folder).options:
             with destination.publishing(folder, ours=True) as new:
                 with _errors_of(file):
                     write_bundle(path, place, new, {"source": path.name, "model_type": IMPORTED})
-                if destination.short_name(path.name, inputs) != name:  # or it would pass for the old file for good
+                if safe_name(path.name, inputs) != name:  # or it would pass for the old file for good
                     raise FileChangedError(path)
             open_bundle(folder).note_checked()
     return folder

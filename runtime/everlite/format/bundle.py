@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from everlite.common import files, home
+from everlite.common import advice, files, home, names
 from everlite.common.errors import Error, NewerFormatError, file_errors
 from everlite.common.pinned import PinnedFile
 from everlite.format.kinds import read_manifest
@@ -89,7 +89,10 @@ class Bundle(Generic[M]):
 
 
 def find_bundle(model: PathLike) -> Path | None:
-    """The folder of a bundle, given as a path or as a name from `list_bundles`; None if there is none."""
+    """The folder of a bundle; None if there is none. Raises Error if the name fits several.
+
+    model: a path, or an installed model's name in any case: as in `list_bundles`, without its owner, or as a hub URL.
+    """
     if not isinstance(model, str | os.PathLike):
         raise Error(f"a model is a path or a name, not {type(model).__name__}")
     name = os.fsdecode(model)
@@ -98,13 +101,16 @@ def find_bundle(model: PathLike) -> Path | None:
     folder = path if os.path.exists(path) else home.model_folder(name)  # noqa: PTH110
     if folder and os.path.isfile(folder / MANIFEST):  # noqa: PTH113
         return folder
-    return None
+    if folder == path or not isinstance(model, str):
+        return None
+    return names.find_installed(model)
 
 
 def open_bundle(model: PathLike) -> Bundle[Contents]:
     folder = find_bundle(model)
     if not folder:
-        raise Error(f"{model} is not an exported model (no {MANIFEST}); see `everlite list` and `everlite export`")
+        problem = f"{model} is not an exported model (no {MANIFEST})"
+        raise Error(advice.explained(os.fsdecode(model), problem, "see `everlite list` and `everlite export`"))
     return Bundle(folder, read_manifest(folder))
 
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from everlite.common import files, home
+from everlite.common import advice, files, home, names
 from everlite.common.errors import Error, file_errors
 from everlite.format.bundle import Bundle
 from everlite.format.manifest import Contents
@@ -67,12 +67,11 @@ def remove_bundle(name: str) -> list[str]:
     """Deletes a model from EVERLITE_HOME, with its weight cache; every variant if none is named. Returns what went."""
     if not isinstance(name, str):
         raise Error(f"name must be a string from list_bundles, not {name!r:.40}")
-    chosen = {}
-    for full_name, folder in home.model_folders().items():
-        if name in (full_name, full_name.partition(":")[0], str(folder)):
-            chosen[full_name] = folder
+    by_path = {full_name: folder for full_name, folder in home.model_folders().items() if str(folder) == name}
+    chosen = by_path or names.installed_variants(name)
     if not chosen:
-        raise Error(f"{name} is not in {home.home()}; `everlite list` shows what is")
+        remedy = advice.installed_like(name) or "`everlite list` shows what is"
+        raise Error(f"{name} is not in {home.home()}; {remedy}")
     for folder in chosen.values():
         with file_errors(f"remove {folder}"):
             with files.staging(folder.parent) as scratch:

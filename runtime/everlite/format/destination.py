@@ -1,26 +1,16 @@
 """Where a bundle goes, and how it gets there whole or not at all."""
 
 import errno
-import hashlib
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from everlite.common import files
 from everlite.common.errors import Error
-from everlite.common.fingerprints import fingerprint
 from everlite.format import manifest
 from everlite.format.kinds import read_manifest
 
 _DEBRIS = {".DS_Store", "Thumbs.db", "desktop.ini"}  # left by file managers
-
-
-def short_name(name: str, paths: Sequence[Path]) -> str:
-    """A name that is safe in a path, and that differs between names and between versions of the files."""
-    stamp = hashlib.sha256(os.fsencode(name + "".join(map(fingerprint, paths)))).hexdigest()[:8]
-    return f"{re.sub(r'[^A-Za-z0-9.-]+', '-', name)[:48].strip('.-') or 'model'}-{stamp}"
 
 
 def _require_free(folder: Path) -> None:
