@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import everlite
 import everlite_export
-from support import detectors, dialects, tiny, tiny_drafter, tiny_speech
+from support import detectors, dialects, hubs, tiny, tiny_drafter, tiny_speech
 from support.oracles import SMOLLM2
 from support.tapped_speech import TappedModel
 
@@ -46,6 +46,13 @@ def home(tmp_path, monkeypatch):
     """An empty EVERLITE_HOME for this test alone."""
     monkeypatch.setenv("EVERLITE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture
+def hub(tmp_path, home, monkeypatch):
+    """For commands: the hub's client reads its address once in a process."""
+    with hubs.serving_hub(tmp_path, monkeypatch) as state:
+        yield state
 
 
 @pytest.fixture

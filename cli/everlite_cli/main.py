@@ -24,9 +24,10 @@ COMMANDS = {
     "bench": "measure prefill and decode speed",
     "eval": "measure perplexity, and KL divergence from a reference",
     "train-drafter": "train a DFlash drafter for a model",
-    "list": "list the exported models",
-    "show": "describe a model",
+    "list": "list the exported models, and the disk that they take",
+    "show": "describe a model or a saved session",
     "rm": "delete an exported model",
+    "prune": "free the disk of leftovers, packed weights or downloads",
 }
 
 

@@ -104,14 +104,14 @@ def _can_gain_gpu_graphs(bundle: Path, model: str) -> bool:
     return info.kind == "text" and not info.gpu and is_plain and "/" in info.source
 
 
-def split_weights(model: str) -> tuple[str, str]:
+def split_weights(model: str, default: str = "int8") -> tuple[str, str]:
     """A checkpoint, and the type after its colon."""
     source, colon, weights = model.rpartition(":")
     if not colon or os.path.exists(model):  # noqa: PTH110
-        return model, "int8"
+        return model, default
     if weights in names.WEIGHTS or (weights.isalnum() and os.path.isdir(source)):  # noqa: PTH112
         return source, weights
-    return model, "int8"  # perhaps an ollama tag, which the export explains
+    return model, default  # perhaps an ollama tag, which the export explains
 
 
 def of_kind(

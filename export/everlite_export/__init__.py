@@ -9,14 +9,14 @@ from everlite_export._tensorflow import from_tensorflow
 from everlite_export._training import Trained, train_drafter
 
 if TYPE_CHECKING:
-    from everlite_export import nn
+    from everlite_export import nn, testing
 else:
 
     def __getattr__(name):
-        """`nn` is imported at first use, so that finding a bundle that is already exported stays quick."""
-        if name != "nn":
+        """These are imported at first use, so that finding a bundle that is already exported stays quick."""
+        if name not in ("nn", "testing"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return importlib.import_module(f"{__name__}.nn")
+        return importlib.import_module(f"{__name__}.{name}")
 
 
 __all__ = [
@@ -27,5 +27,6 @@ __all__ = [
     "nn",
     "register_family",
     "rotary_settings",
+    "testing",
     "train_drafter",
 ]

@@ -3,20 +3,24 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from everlite import Error, Rotary
-from everlite.common import files, names
+from everlite.common import files, home, names
 from everlite.common.errors import file_errors
 from everlite.format import destination
 from everlite.format.bundle import PathLike, is_whole, open_bundle
 from everlite_export._checkpoint.source import Source
+from everlite_export._defaults import Defaults
 from everlite_export._options import Options
 
 if TYPE_CHECKING:
     from everlite_export._families import Family
+
+_FORMATS = ("bundle", "litertlm")
+_UNWRITTEN_SUFFIXES = (".gguf", ".task", ".tflite")
 
 
 def export(
@@ -33,10 +37,14 @@ def export(
     context: int | None = None,
     revision: str | None = None,
     device: str = "cpu",
+    chat_template: PathLike | None = None,
+    system: str | None = None,
+    sampling: Mapping[str, float] | None = None,
 ) -> Path:
-    """Turns a checkpoint, given as a hub id or a folder, into a bundle, and returns the bundle's folder.
+    """Turns a checkpoint, given as a hub id, a hub URL or a folder, into a bundle, and returns the bundle's folder.
 
-    output: with none, the bundle goes into EVERLITE_HOME, and one that is already there is used as it is.
+    output: with none, the bundle goes into EVERLITE_HOME, and one that is already there is used as it is. One that
+        ends in .litertlm sets the format.
     weights: "float32", "int8" or "int4".
     cache: "float32" or "int8". Left out, it is int8 unless the weights are float32.
     calibrate: True for text that the model writes, or a text file, or False. Left out, it is True for int4 alone.
@@ -46,17 +54,22 @@ def export(
     format: "litertlm" writes one file for LiteRT-LM instead, with a float32 cache of `context` tokens.
     revision: a branch, tag or commit of a hub id. Left out, it is the main branch.
     device: "gpu" adds the GPU's graphs to a text model's bundle, which still runs on a CPU.
+    chat_template: a Jinja file, or the template itself, in place of the checkpoint's.
+    system: the system prompt of every chat that brings none.
+    sampling: defaults for any of temperature, top_k, top_p, min_p and repetition_penalty.
     """
     options = Options.checked(weights, cache, calibrate, lora, drafter, drafter_without, device)
+    options = dataclasses.replace(options, defaults=Defaults.checked(chat_template, system, sampling))
     checkpoint = Source.find(_in_full(source), revision)
     if not checkpoint.on_hub:  # its name in the home must follow its model's files too
         checkpoint, options = _with_base(checkpoint, options)
-    if format == "litertlm":
+    if format not in _FORMATS:
+        raise Error(f"format cannot be {format!r:.40}; supported: {', '.join(_FORMATS)}")
+    if format == "litertlm" or _names_litertlm(output):
         if drafter is not None or cache not in (None, "float32"):
             raise Error("the litertlm format takes no drafter, and its cache is float32")
-        return _export_litertlm(*_with_base(checkpoint, options), output, context)
-    if format != "bundle":
-        raise Error(f"format cannot be {format!r:.40}; supported: bundle, litertlm")
+        with home.reading_downloads():
+            return _export_litertlm(*_with_base(checkpoint, options), output, context)
     if context is not None:
         raise Error("a bundle's context is chosen when it is loaded; only the litertlm format takes one")
     with file_errors(f"read {source}"):
@@ -68,10 +81,27 @@ def export(
 
     from everlite_export._pipeline import write_bundle  # slow to import
 
-    with file_errors(f"write {folder}"), destination.publishing(folder, ours=output is None) as new:
+    with (
+        file_errors(f"write {folder}"),
+        home.reading_downloads(),
+        destination.publishing(folder, ours=output is None) as new,
+    ):
         write_bundle(*_with_base(checkpoint, options), new)
     open_bundle(folder).note_checked()
     return folder
+
+
+def _names_litertlm(output: PathLike | None) -> bool:
+    """A folder that exists is a bundle's, whatever it is called."""
+    if output is None:
+        return False
+    path = _absolute(output)
+    suffix = path.suffix.lower()
+    if os.path.isdir(path):  # noqa: PTH112 (pathlib's raises on a name that is too long)
+        return False
+    if suffix in _UNWRITTEN_SUFFIXES:
+        raise Error(f"everlite writes no {suffix} file alone; name a folder, for a bundle, or a .litertlm file")
+    return suffix == ".litertlm"
 
 
 def _in_full(source: PathLike) -> PathLike:
@@ -83,6 +113,7 @@ def _in_full(source: PathLike) -> PathLike:
 
 def _with_base(source: Source, options: Options) -> tuple[Source, Options]:
     """As in transformers, an adapter given as the checkpoint stands for its model with that adapter."""
+    source.refuse_gguf()
     base = None if options.lora else source.adapter_base()
     if base is None:
         return source, options

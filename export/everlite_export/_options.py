@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from everlite.common.fingerprints import fingerprint, revision_tag
 from everlite.common.names import WEIGHTS
 from everlite.format.bundle import PathLike
 from everlite_export._checkpoint.source import Source
+from everlite_export._defaults import Defaults
 from everlite_export._notices import warn
 
 CACHES = ("float32", "int8")
@@ -55,6 +56,7 @@ class Options:
     drafter_without: tuple[str, ...] = ()
     captures: tuple[int, ...] = ()  # for training a drafter
     device: Literal["cpu", "gpu"] = "cpu"
+    defaults: Defaults = field(default_factory=Defaults)
 
     @classmethod
     def checked(
@@ -84,7 +86,8 @@ class Options:
         """For a model that is not a text model. `kind` has its article."""
         # int4 asks for calibration by default, so there only a text of the user's is a mistake.
         calibrates = isinstance(self.calibrate, Path) or (self.calibrate and self.weights != "int4")
-        for option, given in {"calibrate": calibrates, "lora": self.lora, "drafter": self.drafter}.items():
+        for_text = {"calibrate": calibrates, "lora": self.lora, "drafter": self.drafter, **self.defaults.recorded()}
+        for option, given in for_text.items():
             if given:
                 raise Error(f"{name} is {kind} model, and {option} is for text models")
         if self.device == "gpu":
@@ -105,6 +108,8 @@ class Options:
             parts.append(f"lora-{self.lora.adapter_name}")
         if self.drafter:
             parts += [f"drafter-{self.drafter.short_name}", *(f"no-{part}" for part in self.drafter_without)]
+        if self.defaults.recorded():
+            parts.append(f"custom-{self.defaults.digest}")
         if self.device != "cpu":
             parts.append(self.device)
         variant = "+".join(parts)
@@ -120,4 +125,6 @@ class Options:
             result["device"] = self.device
         if self.drafter:
             result["drafter"] = ", no ".join([self.drafter.name, *self.drafter_without])
-        return result | ({"lora": self.lora.name} if self.lora else {})
+        if self.lora:
+            result["lora"] = self.lora.name
+        return result | self.defaults.recorded()

@@ -17,6 +17,7 @@ from everlite_export._checkpoint.config import read_config
 from everlite_export._checkpoint.names import text_name
 from everlite_export._checkpoint.source import MODULES, Source
 from everlite_export._checkpoint.tensors import AnyTensors, TensorFiles
+from everlite_export._defaults import Defaults
 from everlite_export._embedding_pipeline import is_embedding_model, write_embedding
 from everlite_export._families import ENCODERS, FAMILIES, build_network, dflash
 from everlite_export._ops import ordered
@@ -46,7 +47,7 @@ class Described:
     drafter: dflash.Attached | None = None
 
 
-def describe(source: Source, lora: Source | None = None) -> Described:
+def describe(source: Source, lora: Source | None = None, defaults: Defaults | None = None) -> Described:
     config = read_config(source, [*text.FILES, MODULES])
     if is_embedding_model(source, config):
         raise Error(f"{source.name} is an embedding model, and this is for text models")
@@ -64,8 +65,10 @@ def describe(source: Source, lora: Source | None = None) -> Described:
     overlay = None
     if lora:
         overlay = lora.fetch(text.FILES)
-    settings = text.read_text_settings(source.fetch([]) / manifest.TOKENIZER, network.logits.width, overlay)
-    return Described(source, model_type, network, settings)
+    defaults = defaults or Defaults()
+    tokenizer = source.fetch([]) / manifest.TOKENIZER
+    settings = text.read_text_settings(tokenizer, network.logits.width, overlay, defaults.chat_template)
+    return Described(source, model_type, network, defaults.applied(settings))
 
 
 def write_bundle(source: Source, options: Options, folder: Path) -> None:
@@ -77,7 +80,7 @@ def write_bundle(source: Source, options: Options, folder: Path) -> None:
     if is_embedding_model(source, config):
         write_embedding(source, config, options, folder)
         return
-    described = describe(source, options.lora)
+    described = describe(source, options.lora, options.defaults)
     if options.drafter:
         described.drafter = dflash.attach(described.network, options.drafter, options.drafter_without)
     elif options.captures:
@@ -88,7 +91,7 @@ def write_bundle(source: Source, options: Options, folder: Path) -> None:
 def write_litertlm(source: Source, options: Options, context: int | None, file: Path) -> None:
     """The file's folder is scratch space."""
     scratch = file.parent
-    described = describe(source, options.lora)
+    described = describe(source, options.lora, options.defaults)
     network = described.network
     settings = described.settings
     nodes = ordered(network.hidden)
@@ -97,6 +100,7 @@ def write_litertlm(source: Source, options: Options, context: int | None, file: 
             raise Error(f"{source.name} has {parts}, which the litertlm format cannot take from us; export a bundle")
     layout = cache_layout(ordered(network.hidden), "float32")
     length = container.checked_length(context, network.max_position, layout, settings)
+    container.warn_of_lost_sampling(options.defaults.sampling)
     weights = run_text_passes(described, options, scratch)
     _writing.write_graphs(source, static.lower(network, weights, layout, length), scratch)
     (scratch / manifest.TOKENIZER).write_bytes(settings.files[manifest.TOKENIZER])

@@ -75,6 +75,9 @@ def turn_format(settings: TextSettings) -> TurnFormat | None:
         assistant_suffix = _shared(to_user, _markup(template, "user", "assistant", answer=False)[-1])
         user = Affixes(to_user.removeprefix(assistant_suffix), user_suffix)
         assistant = Affixes(to_assistant.removeprefix(user_suffix), assistant_suffix)
+        if not opening.endswith(user.prefix):  # a system prompt is inside the first turn, so `opening` begins that one
+            assistant = replace(assistant, suffix=to_user)
+            user = replace(user, prefix="")
         bos = settings.special_tokens.get("bos_token", "")
         start = ""
         if opening.startswith(bos) and opening.removeprefix(bos).endswith(user.prefix):

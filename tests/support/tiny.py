@@ -6,16 +6,15 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from everlite_export import _byte_tokenizer
 from support import tiny_hybrids
 
-SPECIALS = ["<s>", "<|im_start|>", "<|im_end|>"]
-TAGS = ["<tool_call>", "</think>"]  # added tokens that are not special, as in Qwen3
+SPECIALS = _byte_tokenizer.SPECIALS
+TAGS = _byte_tokenizer.TAGS
 BOS, IM_START, IM_END, TOOL_CALL, END_THINK = range(256, 261)
 VOCABULARY = 264  # wider than the tokenizer, as real models often are
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+TEMPLATE = _byte_tokenizer.TEMPLATE
+tokenizer_json = _byte_tokenizer.tokenizer_json
 CONFIG = {
     "model_type": "llama",
     "vocab_size": VOCABULARY,
@@ -152,32 +151,6 @@ FAMILIES = {
     "smollm3-listed": {"model_type": "smollm3", "head_dim": 24, "no_rope_layers": [0, 1], "attention_bias": True},
 }
 ALL_FAMILIES = FAMILIES | tiny_hybrids.FAMILIES
-
-
-def tokenizer_json():
-    """Token i is byte i, so most characters outside ASCII take several tokens."""
-    plain = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = iter(range(256, 512))
-    vocabulary = {chr(byte if byte in plain else next(others)): byte for byte in range(256)}
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
-    bos, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
-    return {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": i, "content": t, "special": t in SPECIALS, **flags} for i, t in enumerate(SPECIALS + TAGS, 256)
-        ],
-        "normalizer": None,
-        "pre_tokenizer": byte_level,
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [bos, text],
-            "pair": [bos, text, {"Sequence": {"id": "B", "type_id": 1}}],
-            "special_tokens": {"<s>": {"id": "<s>", "ids": [BOS], "tokens": ["<s>"]}},
-        },
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
-    }
 
 
 def shapes(config):

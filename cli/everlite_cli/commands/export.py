@@ -1,4 +1,4 @@
-"""Turns MODEL, a hub id or a checkpoint folder, into a bundle, and prints the bundle's path."""
+"""Turns MODEL, a hub id, a hub URL or a checkpoint folder, into a bundle, and prints the bundle's path."""
 
 import os
 from typing import Any
@@ -7,15 +7,18 @@ from absl import flags
 
 import everlite
 import everlite_export
-from everlite_cli import models
+from everlite_cli import models, usage
 
 USAGE = "MODEL [--calibrate [TEXT]]"
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def define(values: flags.FlagValues) -> None:
     here: dict[str, Any] = {"flag_values": values}
-    flags.DEFINE_string("output", None, "The bundle's folder. Default: in EVERLITE_HOME.", short_name="o", **here)
-    flags.DEFINE_string("format", "bundle", "Or litertlm, for one file that LiteRT-LM runs; -o then names it.", **here)
+    output = "The bundle's folder, or a .litertlm file. Default: in EVERLITE_HOME."
+    flags.DEFINE_string("output", None, output, short_name="o", **here)
+    flags.DEFINE_string("format", "bundle", "Or litertlm, for one file that LiteRT-LM runs.", **here)
     flags.DEFINE_integer("context", None, "Tokens in a litertlm's KV cache. Default: 2048.", short_name="c", **here)
     flags.DEFINE_string("weights", "int8", "The type of the weights: float32, int8 or int4.", **here)
     cache = "The type of the KV cache: float32 or int8. Default: int8, unless the weights are float32."
@@ -27,6 +30,24 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_list("drafter_without", [], "Parts of the drafter to switch off: norms, gate, windows.", **here)
     flags.DEFINE_string("device", "cpu", "Or gpu, to add the GPU's graphs. The bundle still runs on a CPU.", **here)
     models.define_revision(values)
+    flags.DEFINE_string("chat_template", None, "A Jinja file, in place of the checkpoint's template.", **here)
+    flags.DEFINE_string("system", None, "The system prompt of every chat that brings none.", **here)
+    flags.DEFINE_string("system_file", None, "The same, from a text file.", **here)
+    flags.DEFINE_float("temperature", None, "The default temperature; 0 is greedy.", **here)
+    flags.DEFINE_alias("temp", "temperature", **here)
+    values["temp"].help = "The same as --temperature."
+    flags.DEFINE_integer("top_k", None, "The default for `run`'s --top-k.", **here)
+    for name in ("top_p", "min_p", "repetition_penalty"):
+        flags.DEFINE_float(name, None, f"The default for `run`'s {usage.spelled(name)}.", **here)
+
+
+def _system(values: flags.FlagValues) -> str | None:
+    system: str | None = values.system
+    if values.system_file is None:
+        return system
+    if system is not None:
+        raise everlite.Error("give --system or --system-file, not both")
+    return everlite.read_text(values.system_file).strip()
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
@@ -41,4 +62,11 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         calibrate = texts[0]
     names = "weights", "cache", "lora", "drafter", "drafter_without", "format", "context", "revision", "device"
     options = {name: values[name].value for name in names}
+    options["chat_template"] = values.chat_template
+    options["system"] = _system(values)
+    options["sampling"] = {name: values[name].value for name in _SAMPLING if values[name].value is not None}
+    model, weights = models.split_weights(model, values.weights)
+    if weights != values.weights and values["weights"].present:
+        raise everlite.Error(f"the name says {weights}, and --weights says {values.weights}; give one")
+    options["weights"] = weights
     print(everlite_export.export(model, values.output, calibrate=calibrate, **options))

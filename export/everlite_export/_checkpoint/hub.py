@@ -11,9 +11,11 @@ from huggingface_hub import errors
 from tqdm.auto import tqdm
 
 from everlite import Error
+from everlite.common import advice
 from everlite.common.errors import first_line
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+_LISTING_SECONDS = 10
 _TOO_MANY_REQUESTS = 429
 _SERVER_ERRORS = range(500, 600)
 
@@ -44,6 +46,18 @@ def download(repo: str, revision: str | None, names: Sequence[str]) -> Path:
     return folder
 
 
+def listing(repo: str) -> tuple[list[str], str | None]:
+    """A repository's files, and the model that its card says it was made from. Both are empty if the hub fails."""
+    try:
+        info = huggingface_hub.model_info(repo, timeout=_LISTING_SECONDS)
+    except Exception:  # as in `download`
+        return [], None
+    base = info.card_data.get("base_model") if info.card_data else None
+    if isinstance(base, list) and len(base) == 1:
+        base = base[0]
+    return [file.rfilename for file in info.siblings or []], base if isinstance(base, str) else None
+
+
 def _commit(repo: str, revision: str | None, name: str) -> str | None:
     """The commit that a file is served from, since a mirror's record of a branch can name one that it cannot list."""
     if revision and _COMMIT.fullmatch(revision):
@@ -72,7 +86,8 @@ def _explained(error: Exception, repo: str, revision: str | None) -> Error:
     if isinstance(error, errors.GatedRepoError):
         return Error(f"{repo} is gated; accept its terms on huggingface.co, then run `hf auth login`")
     if isinstance(error, errors.RepositoryNotFoundError):
-        return Error(f"{repo} is neither a folder nor a model on the hub; check the name, or `hf auth login`")
+        problem = f"{repo} is neither a folder nor a model on the hub"
+        return Error(advice.explained(repo, problem, "check the name, or `hf auth login`"))
     if isinstance(error, errors.RevisionNotFoundError):
         return Error(f"{repo} has no branch, tag or commit {revision!r:.80}; check the revision")
     cause = error.__cause__ or error
@@ -81,7 +96,8 @@ def _explained(error: Exception, repo: str, revision: str | None) -> Error:
     if status == _TOO_MANY_REQUESTS or status in _SERVER_ERRORS:
         return Error(f"the hub is busy (it answers {status} for {repo}); try again in a few minutes")
     if status:
-        return Error(f"the hub answers {status} for {repo}; check the name and your access to it")
+        remedy = advice.installed_like(repo) or "check the name and your access to it"
+        return Error(f"the hub answers {status} for {repo}; {remedy}")
     if isinstance(cause, OSError) and cause.strerror and not isinstance(cause, ConnectionError):
         return Error(f"cannot store the download of {repo}: {cause.strerror}")
     return Error(f"cannot reach the hub for {repo} ({first_line(cause)}); connect, or give a folder")

@@ -30,6 +30,19 @@ def _check_revision(revision: object) -> None:
         raise Error(f"revision must name a branch, tag or commit, not {revision!r:.40}")
 
 
+def _refuse_gguf_repository(repo: str, original: str) -> None:
+    from everlite_export._checkpoint import hub
+
+    files, base = hub.listing(repo)
+    if _has_only_gguf(files) or (not files and repo.lower().endswith("gguf")):
+        raise Error(f"{repo} holds GGUF files; {advice.for_gguf(original, base)}")
+
+
+def _has_only_gguf(files: Sequence[str]) -> bool:
+    suffixes = {Path(name).suffix for name in files}
+    return ".gguf" in suffixes and ".safetensors" not in suffixes
+
+
 @dataclass
 class Source:
     name: str  # the hub id, or the folder's own name
@@ -41,7 +54,7 @@ class Source:
 
     @classmethod
     def find(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Source":
-        """Touches no network. A folder wins over a hub id of the same spelling."""
+        """Touches no network, but to explain a GGUF name. A folder wins over a hub id of the same spelling."""
         if not isinstance(source, str | os.PathLike):
             raise Error(f"a checkpoint is a hub id or a folder, not {type(source).__name__}")
         _check_revision(revision)
@@ -55,6 +68,8 @@ class Source:
             advice.refuse_gguf_file(Path(path))
             raise Error(f"{source} is a file; give the folder that holds the checkpoint")
         name = parse(path)
+        if "gguf" in path.lower() and HUB_ID.fullmatch(name.model) and path != name.model:
+            _refuse_gguf_repository(name.model, path)
         if name.variant is not None or not HUB_ID.fullmatch(name.model):
             problem = f"{str(source)!r:.200} is neither a folder nor a hub id of the form owner/model"
             raise Error(advice.explained(path, problem))
@@ -107,6 +122,7 @@ class Source:
             self.folder = hub.download(self.name, self.commit or self.revision, [*self._fetched, *new])
             self.commit = self.folder.name
             self._fetched += new
+            home.note_download(self.name, self.commit)
         assert self.folder
         return self.folder
 
@@ -124,6 +140,16 @@ class Source:
         if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
             raise Error(f"{index} must have a weight_map that names files in its own folder")
         return [WEIGHT_INDEX, *sorted(set(shards.values()))]
+
+    def refuse_gguf(self) -> None:
+        """Some GGUF repositories have a config.json too, so their name is also a reason to look."""
+        if self.on_hub:
+            if "gguf" in self.name.lower() or not self.has(CONFIG):
+                _refuse_gguf_repository(self.name, self.name)
+            return
+        folder = self.fetch([])
+        if _has_only_gguf([path.name for path in folder.glob("*")]):
+            advice.refuse_gguf_file(min(folder.glob("*.gguf")))
 
     def adapter_base(self) -> "Source | None":
         """If this is an adapter with no model beside it, the model that it was trained on."""

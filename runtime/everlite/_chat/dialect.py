@@ -11,7 +11,7 @@ from typing import Any, Literal
 from everlite._chat import syntax
 from everlite._chat.syntax import TAG, Call, CallSyntax
 from everlite.common.errors import Error
-from everlite.text.template import Message
+from everlite.text.template import ADDED_FOR_TOOLS, Message
 from everlite.text.tokenizer import Markup, Tokenizer
 
 Json = dict[str, Any]
@@ -214,7 +214,7 @@ class Dialect:
         if first["role"] != "system" and not self._takes_system:
             return [{**first, "content": f"{instructions}\n\n{first['content']}"}, *others]
         if first["role"] != "system":
-            first = {"role": "system", "content": ""}
+            first = {"role": "system", "content": "", ADDED_FOR_TOOLS: True}
             others = messages
         system = {**first, "content": f"{first['content']}\n\n{instructions}".strip()}
         if self._listing == "field":

@@ -50,13 +50,32 @@ def _remove(folder: Path, lock: "BaseFileLock | None") -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def staged(parent: Path) -> list[Path]:
+    """The scratch folders there, whether or not their writers live."""
+    return list(parent.glob(f"{_PREFIX}*"))
+
+
+def _claim(folder: Path) -> "BaseFileLock | None":
+    """The lock of a scratch folder whose writer is gone."""
+    with suppress(OSError):
+        if (folder / _WORK).exists() or time.time() - folder.stat().st_mtime > GRACE_SECONDS:
+            return _lock(folder)
+    return None
+
+
+def is_abandoned(folder: Path) -> bool:
+    lock = _claim(folder)
+    if lock is not None:
+        lock.release()
+    return lock is not None
+
+
 def remove_abandoned(parent: Path) -> None:
-    for folder in parent.glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            if (folder / _WORK).exists() or time.time() - folder.stat().st_mtime > GRACE_SECONDS:
-                lock = _lock(folder)
-                if lock is not None:
-                    _remove(folder, lock)
+    for folder in staged(parent):
+        lock = _claim(folder)
+        if lock is not None:
+            with suppress(OSError):
+                _remove(folder, lock)
 
 
 @contextmanager

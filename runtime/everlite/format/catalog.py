@@ -7,6 +7,7 @@ from pathlib import Path
 from everlite.common import advice, files, home, names
 from everlite.common.errors import Error, file_errors
 from everlite.format.bundle import Bundle
+from everlite.format.kinds import read_manifest
 from everlite.format.manifest import Contents
 
 BUILT_IN = "built-in"
@@ -41,6 +42,8 @@ class BundleInfo:
     # Of an embedding model:
     width: int = 0  # of a vector
     prompts: dict[str, str] = field(default_factory=dict)
+    # Of any:
+    packed_path: Path | None = None  # where its packed weights are, or will be; bundles with one graph share them
 
 
 def describe(bundle: Bundle[Contents]) -> BundleInfo:
@@ -54,6 +57,7 @@ def describe(bundle: Bundle[Contents]) -> BundleInfo:
         options=manifest.options,
         size=sum(file.size for file in manifest.files.values()),
         fused=bool(manifest.fused or manifest.direct),
+        packed_path=bundle.packed_folder,
         **manifest.summary(),
     )
 
@@ -73,6 +77,10 @@ def remove_bundle(name: str) -> list[str]:
         remedy = advice.installed_like(name) or "`everlite list` shows what is"
         raise Error(f"{name} is not in {home.home()}; {remedy}")
     for folder in chosen.values():
+        with suppress(Error):  # a download from before there were notes would be lost track of
+            manifest = read_manifest(folder)
+            if manifest.revision:
+                home.note_download(manifest.source, manifest.revision)
         with file_errors(f"remove {folder}"):
             with files.staging(folder.parent) as scratch:
                 files.rename(folder, scratch / folder.name)  # one rename, so no half of a bundle is ever seen

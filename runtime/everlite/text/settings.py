@@ -43,10 +43,13 @@ class TextSettings:
     begin_suppress_tokens: list[int] = field(default_factory=list)
 
 
-def read_text_settings(file: Path, vocabulary: int, overlay: Path | None = None) -> TextSettings:
+def read_text_settings(
+    file: Path, vocabulary: int, overlay: Path | None = None, chat_template: str | None = None
+) -> TextSettings:
     """`file` is a tokenizer.json, with the checkpoint's other files beside it.
 
     `overlay` is an adapter's folder. Its tokenizer, template and generation settings each win over the checkpoint's.
+    `chat_template` is a template's source, and wins over both.
     """
     checkpoint = file.parent
     folders = [checkpoint]
@@ -61,7 +64,7 @@ def read_text_settings(file: Path, vocabulary: int, overlay: Path | None = None)
     files = {}
     template = None
     for folder in reversed(folders):
-        content = template_files.read_template(folder, special_tokens)
+        content = chat_template.encode() if chat_template else template_files.read_template(folder, special_tokens)
         if content:
             files[TEMPLATE] = content
             template = decode_utf8(content, TEMPLATE)

@@ -12,6 +12,8 @@ from everlite.common.errors import Error, first_line
 from everlite.text import budget, sandbox
 
 Message = Mapping[str, Any]
+# A key of a system message that the caller did not write. A template that has a system prompt from an export keeps it.
+ADDED_FOR_TOOLS = "added_for_tools"
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -142,3 +142,31 @@ def test_a_template_that_no_table_can_stand_for_is_packed_as_it_is(tmp_path):
         assert chat.render_message_to_string("Hi") == "1. Hi<|im_end|>"
         chat.send_message("Hi")
         assert chat.render_message_to_string("More") == "3. More<|im_end|>"
+
+
+@pytest.mark.parametrize("name", ["Qwen--Qwen2.5-3B-Instruct", "google--gemma-3-1b-it"])
+def test_an_exports_system_prompt_is_as_if_the_caller_gave_it(data, tmp_path, name):
+    import litert_lm
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template, special_tokens = read_published(data / "published" / name)
+    checkpoint = write_checkpoint(tmp_path / "checkpoint", template, special_tokens, PUBLISHED[name])
+    default = {"role": "system", "content": 'Say "é" <b>{{ a }}.strip()\n\\'}
+    file = everlite_export.export(checkpoint, tmp_path / "m.litertlm", "float32", system=default["content"])
+    bundle = everlite_export.export(checkpoint, tmp_path / "bundle", "float32", system=default["content"])
+
+    def prompt(source, messages):
+        return render_jinja_template([messages], chat_template=source, add_generation_prompt=True, **special_tokens)[0][
+            0
+        ]
+
+    expected = prompt(template, [default, *tiny.user("Hi")])
+    assert prompt((bundle / "chat_template.jinja").read_text(), tiny.user("Hi")) == expected
+    turns = json.loads((bundle / "manifest.json").read_text())["turns"]
+    parts = [turns["start"], turns["default_system"], turns["user"]["prefix"], "Hi", turns["user"]["suffix"]]
+    assert "".join(parts) + turns["answer"] == expected
+    with litert_lm.Engine(str(file), litert_lm.Backend.CPU(thread_count=1), cache_dir=str(tmp_path)) as engine:
+        start = engine.detokenize([engine.bos_token_id]) if engine.bos_token_id is not None else ""
+        for preface, system in [([], default), ([SYSTEM], SYSTEM)]:
+            with engine.create_conversation(messages=preface) as chat:
+                assert start + chat.render_message_to_string("Hi") == prompt(template, [system, *tiny.user("Hi")])

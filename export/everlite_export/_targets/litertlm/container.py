@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from everlite_export._targets.litertlm import template
 from everlite_export._targets.litertlm.graphs import PREFILLS
 
 _TOP_P = 2  # among LiteRT-LM's types of sampler
+_SAMPLING_FIELDS = ("temperature", "top_k", "top_p")
 _DEFAULT_TOP_K = 40
 _DEFAULT_CONTEXT = 2048
 _MOST_HEADER = 15_000  # the builder lets a header of over 16 KB run into the first section
@@ -36,6 +38,12 @@ def checked_length(context: int | None, limit: int, layout: CacheLayout, setting
     if any(length in (form.heads, form.head_size) for form in layout.forms):
         raise Error(f"a context of {length} could not be told from the cache's other axes; choose another")
     return length
+
+
+def warn_of_lost_sampling(asked: Iterable[str]) -> None:
+    lost = [name for name in asked if name not in _SAMPLING_FIELDS]
+    if lost:
+        _notices.warn(f"a .litertlm file has no place for {' or '.join(lost)}; give that when it is run")
 
 
 def _set_prompt_format(metadata: Any, source: str, settings: TextSettings) -> None:
