@@ -102,7 +102,7 @@ def test_a_message_to_a_stopped_server_is_marked_and_can_be_retried(page, relay,
     assert (page.texts(".user"), page.texts(".unsent"), page.draft) == (["second", "first"], [], "a draft")
 
 
-def test_the_right_key_clears_its_error_and_a_restart_brings_its_models(page, relay, locked_server):
+def test_the_right_key_clears_its_error_and_a_restart_brings_its_models(page, relay, server, locked_server):
     before = page.texts("#model option")
     relay.lead_to(locked_server)
     page.say("hello")
@@ -113,12 +113,15 @@ def test_the_right_key_clears_its_error_and_a_restart_brings_its_models(page, re
     page.until(lambda: "thinker" in page.texts("#model option"))
     assert "key" not in page["body"].text
     assert len(before) == 1 and len(page.texts("#model option")) == 2
-    page.steer(chat_template_kwargs={"enable_thinking": True})
+    page.steer(max_tokens=2, chat_template_kwargs={"enable_thinking": True})
     page.press("Retry")
     page.settle()
-    assert page.texts(".unsent") == []
+    assert (page.texts(".unsent"), page.texts(".reasoning")) == ([], ["HM"])
     page.browser.refresh()
     page.until(lambda: "thinker" in page.texts("#model option"))
+    relay.lead_to(server)  # a restart that the page does not see
+    page["#model"].click()
+    page.until(lambda: page.texts("#model option") == before)
 
 
 def test_stop_before_the_first_token_leaves_the_message_to_edit(page, relay):
@@ -155,6 +158,7 @@ def test_a_double_click_sends_once_and_a_space_does_not_stop(page):
     assert re.fullmatch(r"[1-9]\d* tokens/s", page["#rate"].text)
     assert float(page["#fill"].get_attribute("value")) > 0.5
     assert page["#forgotten"].text.startswith("More may be forgotten")
+    assert len(page.texts(".assistant.cut")) == 1
 
 
 def test_the_enter_that_ends_a_composition_does_not_send(page):

@@ -9,7 +9,7 @@ async function call(path, options) {
   const key = String.fromCharCode(...new TextEncoder().encode($("key").value)); // a header holds bytes
   const headers = { "content-type": "application/json", authorization: `Bearer ${key}` };
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
-    throw new NoAccess("The server does not answer. Is everlite serve still running?");
+    throw new NoAccess("The server does not answer. Is “everlite serve” still running?");
   });
   if (response.ok) return response;
   if (response.status === 401) throw new NoKey(key ? "The API key is wrong." : "This server needs its API key.");

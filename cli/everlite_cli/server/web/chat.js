@@ -92,6 +92,7 @@ async function readAnswer(turn, signal) {
     signal.throwIfAborted();
     accept(chunk, turns);
     if (start) tokens++;
+    if (tokens > chunk.cache.held) turn.memory.assistant = "cut"; // the server tells only of the request's messages
     start ||= performance.now();
     const seconds = (performance.now() - start) / 1000;
     if (seconds && tokens) $("rate").textContent = `${Math.round(tokens / seconds)} tokens/s`;

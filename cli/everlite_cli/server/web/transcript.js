@@ -9,7 +9,7 @@ function statusOf(turn, isRunning) {
   if (!turn.isSent) return turn.cause ? `Not sent: ${turn.cause}` : "Not sent";
   if (turn.ending === "broken") return `The answer broke off: ${turn.cause}`;
   if (turn.ending === "stopped") return "Stopped";
-  if (turn.ending === "length") return "The token limit cut this answer short. everlite serve -n sets it.";
+  if (turn.ending === "length") return "The token limit cut this answer short. The server's -n flag sets it.";
   return turn.answer.trim() ? "" : "The model's answer was empty.";
 }
 
