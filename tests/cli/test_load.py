@@ -41,7 +41,7 @@ def test_a_signal_ends_each_stream_with_an_error_event(bundle, number, status):
 @pytest.mark.slow
 def test_a_signal_removes_the_swap_files_of_readers_that_stall(bundle, home):
     body = json.dumps(ENDLESS | LOGPROBS)
-    with serving(bundle, "-t", 1, "--memory", 1) as server:
+    with serving(bundle, "-t", 1, "-c", 2048, "--memory", 1) as server:
         readers = [raw_post(server, CHAT, f"Content-Length: {len(body)}", body) for _ in range(3)]
         for _ in range(60_000):
             if list(home.glob("sessions/.*/*")):
@@ -73,7 +73,7 @@ def test_a_whole_answer_past_the_limit_is_refused_and_forgotten(bundle):
 
 
 def test_choices_wait_for_each_other_when_memory_fills_the_queue(bundle):
-    with serving(bundle, "-t", 1, "--memory", 1, "--queue", 1) as server:
+    with serving(bundle, "-t", 1, "-c", 2048, "--memory", 1, "--queue", 1) as server:
         body = {"messages": tiny.user("x" * 1200), "n": 8, "max_tokens": 40, "ignore_eos": True}
         assert json.loads(server.ask(CHAT, body)[1])["usage"]["completion_tokens"] == 8 * 40
 

@@ -16,7 +16,8 @@ from support.commands import COMMAND
 
 
 class Server:
-    def __init__(self, port, process):
+    def __init__(self, port, process, log=None):
+        self.log = log
         self.process = process
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.client = self.client_with("none")
@@ -49,16 +50,25 @@ class Server:
             time.sleep(0.01)
         raise AssertionError(f"{name} never became {value}")
 
+    def logged(self, pattern, after=0):
+        """The first line past `after` characters of the log that matches. It may come a little after its reply."""
+        for _ in range(3000):
+            match = re.search(rf"^.*{pattern}.*(?=\n)", self.log.read_text()[after:], re.MULTILINE)
+            if match:
+                return match[0]
+            time.sleep(0.01)
+        raise AssertionError(f"no {pattern} in {self.log.read_text()[after:]}")
+
 
 @contextmanager
-def serving(*arguments):
+def serving(*arguments, **options):
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
-        process = subprocess.Popen([*COMMAND, "serve", *map(str, arguments), "--port", "0"], stderr=errors)
+        process = subprocess.Popen([*COMMAND, "serve", *map(str, arguments), "--port", "0"], stderr=errors, **options)
         try:
             while not (match := re.search(r"127\.0\.0\.1:(\d+)/v1", log.read_text())):
                 assert process.poll() is None, log.read_text()
                 time.sleep(0.02)
-            yield Server(int(match[1]), process)
+            yield Server(int(match[1]), process, log)
             process.send_signal(signal.SIGINT)
             process.wait(30)
             assert "Traceback" not in log.read_text(), log.read_text()

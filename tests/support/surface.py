@@ -15,7 +15,7 @@ from absl import flags
 import everlite
 import everlite_export
 from everlite_cli.main import COMMANDS
-from everlite_cli.server import app, openai_chat, openai_completions
+from everlite_cli.server import app, catalog, openai_chat, openai_completions
 from support.paths import FIXTURES
 
 
@@ -113,13 +113,15 @@ def _commands():
         values = flags.FlagValues()
         command.define(values)
         yield f"everlite {name} {command.USAGE}".strip()
+        if "[" in command.USAGE:  # what may be left out may also be given
+            yield f"everlite {name} {command.USAGE}".replace("[", "").replace("]", "")
         for spelling in sorted(values):
             dashes = "-" * min(len(spelling), 2)
             yield f"everlite {name} {dashes}{spelling.replace('_', '-')}={values[spelling].default!r}"
 
 
 def _server():
-    for route in app.build({}, 1, "auto", [], [], None).routes:
+    for route in app.build(catalog.NamedModels({}, {}), 1, "auto", [], [], None).routes:
         for method in sorted(getattr(route, "methods", ["WebSocket"])):
             yield f"{method} {route.path}"
     bodies = {"/v1/chat/completions": openai_chat.ChatBody, "/v1/completions": openai_completions.CompletionBody}

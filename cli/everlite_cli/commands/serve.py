@@ -1,21 +1,33 @@
-"""Serves models over OpenAI's and Anthropic's APIs, with a chat page at /. One model answers to any name."""
+"""Serves models over OpenAI's and Anthropic's APIs, with a chat page at /.
+
+With no MODEL it serves all that are installed, and loads each on demand. A lone MODEL answers to any name.
+"""
 
 import ipaddress
+import math
 import os
 import socket
 import sys
 import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 import everlite
-from everlite.common import machine
+from everlite.common import home, machine, names
 from everlite_cli import models
 
-USAGE = "MODEL..."
+if TYPE_CHECKING:  # the server's own modules need the serve extra
+    from everlite_cli.server.catalog import Catalog
+
+USAGE = "[MODEL...]"
 _STORE_SHARE = 16  # one part in this many of each text model's memory is for stored responses
+_TOTAL_BUDGETS = 6  # all loaded models may take this many default budgets, which are eighths of the machine's memory
+
+AnyModel = everlite.Model | everlite.SpeechModel | everlite.EmbeddingModel
+Draft = str | everlite.Model
 
 
 def define(values: flags.FlagValues) -> None:
@@ -34,6 +46,11 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("queue", 64, "Most requests that wait for each model; any more get a 429.", **here)
     memory = "Megabytes for each model's KV caches and stored responses. Default: an eighth of the machine's memory."
     flags.DEFINE_integer("memory", None, memory, lower_bound=1, **here)
+    total = "With no MODEL: megabytes for all loaded models, with their --memory. Default: 3/4 of the machine's memory."
+    flags.DEFINE_integer("total_memory", None, total, lower_bound=1, **here)
+    idle = "With no MODEL: seconds for which an idle model stays loaded; -1 is no limit."
+    flags.DEFINE_integer("unload_after", 300, idle, lower_bound=-1, **here)
+    flags.DEFINE_bool("quiet", False, "Log no requests.", short_name="q", **here)
     models.define_draft(values)
     models.define_lookahead(values)
     models.define_loading(values)
@@ -49,49 +66,107 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _aliases(given: list[str], names: list[str]) -> dict[str, str]:
+def _aliases(given: list[str], served: list[str]) -> dict[str, str]:
     aliases = {}
     for text in given:
         alias, _, name = text.partition("=")
-        if not alias or alias in names or (name and name not in names):
-            raise everlite.Error(f"--alias takes a new NAME or NAME=MODEL, of {', '.join(names)}; not {text!r:.80}")
-        aliases[alias] = name or names[0]
+        if not alias or alias in served or (name and name not in served):
+            raise everlite.Error(f"--alias takes a new NAME or NAME=MODEL, of {', '.join(served)}; not {text!r:.80}")
+        aliases[alias] = name or served[0]
     return aliases
+
+
+def _installed_aliases(given: list[str]) -> dict[str, str]:
+    installed = {folder: name for name, folder in home.model_folders().items()}
+    aliases = {}
+    for text in given:
+        alias, _, name = text.partition("=")
+        folder = names.find_installed(name)
+        if not alias or not folder or names.installed_variants(alias):
+            raise everlite.Error(f"--alias takes NAME=MODEL, a new name and one from `everlite list`; not {text!r:.80}")
+        aliases[alias] = installed[folder]
+    return aliases
+
+
+def _store_bytes(values: flags.FlagValues) -> int:
+    return _memory(values) // _STORE_SHARE
+
+
+def _cache_bytes(values: flags.FlagValues) -> int:
+    return _memory(values) - _store_bytes(values)
 
 
 def _memory(values: flags.FlagValues) -> int:
     return int(values.memory * 10**6) if values.memory else machine.default_budget()
 
 
-def _load(
-    name: str, values: flags.FlagValues, draft: str | everlite.Model, stack: ExitStack
-) -> everlite.Model | everlite.SpeechModel | everlite.EmbeddingModel:
-    """The model lives as long as `stack`."""
+def _load(name: str, values: flags.FlagValues, draft: Draft, caps_context: bool = False) -> AnyModel:
+    """With `caps_context`, a text model whose limit is below --context gets that limit, as other kinds always do."""
     bundle = models.resolve(name, values.tokenizer, values.revision, values.device)
     info = everlite.describe_bundle(bundle)
-    if info.kind == "embedding":  # on the CPU; --context may be meant for a text model beside it
-        settings = {name: values[name].value for name in ("threads", "max_sessions", "queue")}
-        context = values.context and min(values.context, info.max_context)
-        return stack.enter_context(models.load_embedding(bundle, context=context, **settings))
-    if info.kind == "speech":  # always on the CPU
-        speech = stack.enter_context(everlite.load(bundle, lookahead=values.lookahead, threads=values.threads))
-        speech.prepare()
-        return speech
-    memory = _memory(values)
-    limits = {"max_sessions": values.max_sessions, "queue": values.queue, "memory": memory - memory // _STORE_SHARE}
-    model = stack.enter_context(models.load(name, values, **limits))
-    model.generate([0], 0, draft=draft)  # refuses a draft that the model cannot use
+    context = values.context
+    if context and (caps_context or info.kind != "text"):
+        context = min(context, info.max_context)
+    limits = {"max_sessions": values.max_sessions, "queue": values.queue}
+    if info.kind == "embedding":  # on the CPU
+        return models.load_embedding(bundle, context=context or None, threads=values.threads, **limits)
+    with ExitStack() as on_failure:
+        model: AnyModel
+        if info.kind == "speech":  # always on the CPU
+            model = on_failure.enter_context(everlite.load(bundle, lookahead=values.lookahead, threads=values.threads))
+            model.prepare()
+        else:
+            memory = _cache_bytes(values)
+            if context is None:
+                context = everlite.fitting_context(bundle, memory, values.device)
+            model = on_failure.enter_context(models.load(name, values, context=context, memory=memory, **limits))
+            model.generate([0], 0, draft=draft)  # refuses a draft that the model cannot use
+        on_failure.pop_all()
     return model
 
 
-def _announce(listener: socket.socket, names: list[str], has_key: bool) -> None:
+def _named_models(values: flags.FlagValues, given: list[str], draft: Draft, stack: ExitStack) -> "Catalog":
+    from everlite_cli.server import catalog
+
+    aliases = _aliases(values.alias or [], given)
+    loaded = {}
+    for name in dict.fromkeys(given):
+        loaded[name] = _load(name, values, draft)
+        stack.callback(loaded[name].close)
+    return catalog.NamedModels(loaded, aliases)
+
+
+def _installed_models(values: flags.FlagValues, draft: Draft, stack: ExitStack) -> "Catalog":
+    from everlite_cli.server import catalog, pool
+
+    for name in ("checkpoint", "tokenizer", "revision"):
+        if values[name].present:
+            raise everlite.Error(f"--{name} is about one model; name that model")
+    aliases = _installed_aliases(values.alias or [])
+    limits = pool.Limits(
+        idle_seconds=math.inf if values.unload_after < 0 else values.unload_after,
+        total_bytes=values.total_memory * 10**6 if values.total_memory else _TOTAL_BUDGETS * machine.default_budget(),
+        cache_bytes=_cache_bytes(values),
+    )
+    loading = pool.Pool(lambda folder: _load(str(folder), values, draft, caps_context=True), limits)
+    stack.callback(loading.close)
+    return catalog.InstalledModels(loading, aliases)
+
+
+def _announce(listener: socket.socket, loaded: Mapping[str, AnyModel], has_key: bool) -> None:
     address, port = listener.getsockname()[:2]
     if not has_key and not ipaddress.ip_address(address).is_loopback:
         print("everlite: warning: other machines can reach this server, and it has no --api-key", file=sys.stderr)
     if ":" in address:
         address = f"[{address}]"
     url = f"http://{address}:{port}"
-    print(f"Serving {', '.join(names)} at {url}/v1, with a chat page at {url}/", file=sys.stderr, flush=True)
+    lines = [f"Serving {', '.join(loaded) or 'all installed models'} at {url}/v1, with a chat page at {url}/"]
+    for name, model in loaded.items():
+        if isinstance(model, everlite.Model):
+            lines.append(f"{name} has a context of {model.context} tokens")
+    if not loaded and not everlite.list_bundles():
+        lines.append(f"{home.home()} has none yet. `everlite export MODEL` adds one, with no restart.")
+    print("\n".join(lines), file=sys.stderr, flush=True)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
@@ -99,7 +174,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
         import python_multipart  # noqa: F401
         import websockets  # noqa: F401
 
-        from everlite_cli.server import app, deadlines, running
+        from everlite_cli.server import app, deadlines, running, stderr
     except ImportError as error:
         raise everlite.Error(
             f"the server needs {error.name}; in everlite's folder, run: pip install '.[serve]'"
@@ -107,26 +182,30 @@ def run(values: flags.FlagValues, arguments: list[str]) -> None:
     if values.api_key == "":
         raise everlite.Error("--api-key is empty; give a key, or leave the flag out")
     api_key = values.api_key or os.environ.get("EVERLITE_API_KEY")
-    aliases = _aliases(values.alias or [], arguments)
-    warnings.simplefilter("ignore", everlite.ContextWarning)  # a long history is a chat's normal state
+    warnings.simplefilter("ignore", everlite.ContextWarning)  # each reply and the log tell what was forgotten
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(values.host, values.port))
         draft = models.draft(values, stack)
-        loaded = {name: _load(name, values, draft, stack) for name in dict.fromkeys(arguments)}
+        if arguments:
+            catalog = _named_models(values, arguments, draft, stack)
+            stores = sum(isinstance(model, everlite.Model) for model in catalog.loaded.values())
+        else:
+            catalog = _installed_models(values, draft, stack)
+            stores = 1
         origins = [origin.rstrip("/") for origin in values.cors or []]
         hosts = [values.host, *(values.allow_host or [])]
-        text_models = sum(isinstance(model, everlite.Model) for model in loaded.values())
         stopping = deadlines.Stopping()
         application = app.build(
-            loaded,
+            catalog,
             values.max_tokens,
             draft,
             hosts,
             origins,
             api_key,
-            aliases=aliases,
-            store_bytes=text_models * (_memory(values) // _STORE_SHARE),
+            store_bytes=stores * _store_bytes(values),
             stopping=stopping,
+            logs=not values.quiet,
         )
-        _announce(listener, list(loaded), has_key=bool(api_key))
-        running.run(application, listener, stopping, values.verbose)
+        stderr.never_block()
+        _announce(listener, catalog.loaded, has_key=bool(api_key))
+        running.run(application, listener, stopping)

@@ -10,11 +10,10 @@ from starlette.types import Receive, Scope, Send
 import everlite
 from everlite_cli.server.bodies import Json
 from everlite_cli.server.choices import Choice
-from everlite_cli.server.errors import ApiError
+from everlite_cli.server.errors import CLIENT_LEFT, ApiError
 from everlite_cli.server.replies import Reply
 
 KEEP_ALIVE_SECONDS = 2.0
-CLIENT_LEFT = 499  # only ever counted, never sent
 MAX_HELD_BYTES = 128 << 20
 _SSE_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 

@@ -1,7 +1,7 @@
 """The routes."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from starlette.applications import Starlette
@@ -15,17 +15,17 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 import everlite
 from everlite_cli.server import bodies, metrics
-from everlite_cli.server.answering import CLIENT_LEFT
-from everlite_cli.server.catalog import Catalog, Models
+from everlite_cli.server.catalog import Catalog
 from everlite_cli.server.deadlines import Deadlines, Stopping
 from everlite_cli.server.embeddings import EmbeddingRoute
-from everlite_cli.server.errors import ApiError
+from everlite_cli.server.errors import CLIENT_LEFT, ApiError
 from everlite_cli.server.generating import TextRoutes
 from everlite_cli.server.guard import Guard
 from everlite_cli.server.page import chat_page
 from everlite_cli.server.realtime import Realtime
 from everlite_cli.server.store import Store
 from everlite_cli.server.transcriptions import Places, Transcribing
+from everlite_cli.server.visits import Visits
 
 MAX_TRANSCRIPTIONS = 16
 
@@ -35,28 +35,28 @@ class _Api:
         self._catalog = catalog
         self._store = store
         self._places = Places(MAX_TRANSCRIPTIONS)
-        self._metrics = metrics.Metrics(catalog.models)
+        self._metrics = metrics.Metrics(catalog.loaded)
         self.text = TextRoutes(catalog, self._metrics, store, default_limit, draft)
         self.embeddings = EmbeddingRoute(catalog, self._metrics)
 
     async def transcriptions(self, _: Request) -> Response:
-        return Transcribing(self._catalog.speech, self._places, "transcribe")
+        return Transcribing(self._catalog, self._places, "transcribe")
 
     async def translations(self, _: Request) -> Response:
-        return Transcribing(self._catalog.speech, self._places, "translate")
+        return Transcribing(self._catalog, self._places, "translate")
 
     async def realtime(self, socket: WebSocket) -> None:
         with suppress(WebSocketDisconnect):
-            await Realtime(socket, self._catalog.speech).serve(self._places)
+            await Realtime(socket, self._catalog).serve(self._places)
 
     async def models(self, _: Request) -> Response:
-        return JSONResponse({"object": "list", "data": self._catalog.cards()})
+        return JSONResponse({"object": "list", "data": await self._catalog.cards()})
 
     async def model(self, request: Request) -> Response:
-        return JSONResponse(self._catalog.card(request.path_params["name"]))
+        return JSONResponse(await self._catalog.card(request.path_params["name"]))
 
     async def metrics(self, _: Request) -> Response:
-        statuses = {name: await asyncio.to_thread(model.status) for name, model in self._catalog.models.items()}
+        statuses = {name: await asyncio.to_thread(model.status) for name, model in self._catalog.loaded.items()}
         text = self._metrics.text(statuses, self._store.bytes, self.text.held.bytes)
         return Response(text, media_type=metrics.CONTENT_TYPE)
 
@@ -74,19 +74,19 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def build(
-    models: Models,
+    catalog: Catalog,
     default_limit: int,
     draft: bodies.Draft,
     hosts: Sequence[str],
     origins: Sequence[str],
     api_key: str | None,
     *,
-    aliases: Mapping[str, str] | None = None,
     store_bytes: int = 0,
     stopping: Stopping | None = None,
+    logs: bool = True,
 ) -> Starlette:
-    api = _Api(Catalog(models, aliases or {}), Store(store_bytes), default_limit, draft)
-    routes = [
+    api = _Api(catalog, Store(store_bytes), default_limit, draft)
+    routes: list[Route | WebSocketRoute] = [
         Route("/", chat_page),
         Route("/health", _health),
         Route("/metrics", api.metrics),
@@ -106,7 +106,7 @@ def build(
         Route("/v1/audio/translations", api.translations, methods=["POST"]),
         WebSocketRoute("/v1/realtime", api.realtime),
     ]
-    middleware = [Middleware(Deadlines, stopping or Stopping())]
+    middleware = [Middleware(Visits, routes, logs), Middleware(Deadlines, stopping or Stopping())]
     if origins:  # CORS goes outside the guard, since a browser's preflight carries no key
         middleware.append(Middleware(CORSMiddleware, origins, ["GET", "POST", "DELETE"], ["*"]))
     middleware.append(Middleware(Guard, hosts, origins, api_key))

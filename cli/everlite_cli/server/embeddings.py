@@ -12,11 +12,12 @@ from starlette.responses import JSONResponse, Response
 import everlite
 from everlite.common.arrays import Array
 from everlite_cli.server import bodies, openai_tokens
-from everlite_cli.server.answering import CLIENT_LEFT, while_wanted
+from everlite_cli.server.answering import while_wanted
 from everlite_cli.server.catalog import Catalog
-from everlite_cli.server.errors import ApiError
+from everlite_cli.server.errors import CLIENT_LEFT, ApiError
 from everlite_cli.server.metrics import Metrics
 from everlite_cli.server.replies import Usage
+from everlite_cli.server.visits import Visit
 
 MAX_INPUTS = 2048
 
@@ -66,13 +67,16 @@ def _response(name: str, body: EmbeddingBody, vectors: Array, cut: list[bool], t
     return JSONResponse({"object": "list", "data": data, "model": name, "usage": usage})
 
 
-async def _embed(name: str, model: everlite.EmbeddingModel, body: EmbeddingBody) -> tuple[Response, int]:
+async def _embed(name: str, model: everlite.EmbeddingModel, body: EmbeddingBody, visit: Visit) -> tuple[Response, int]:
     """With the number of tokens that were read."""
+    start = time.perf_counter()
     texts = await asyncio.to_thread(body.texts, model)
     vectors = await model.aembed(texts, prompt_name=body.prompt_name, prompt=body.prompt, dimensions=body.dimensions)
     counts = await asyncio.to_thread(model.count_tokens, texts, prompt_name=body.prompt_name, prompt=body.prompt)
     tokens = sum(min(count, model.context) for count in counts)
     cut = [count > model.context for count in counts]
+    visit.counts = {"texts": len(texts), "prompt_tokens": tokens, "cut_tokens": sum(counts) - tokens}
+    visit.counts["prefill_rate"] = tokens / (time.perf_counter() - start)
     return await asyncio.to_thread(_response, name, body, vectors, cut, tokens), tokens
 
 
@@ -83,11 +87,11 @@ class EmbeddingRoute:
 
     async def answer(self, request: Request) -> Response:
         body = await bodies.read(request, EmbeddingBody)
-        name, model = self._catalog.embedding(body.model)
+        name, model = await self._catalog.take(request, body.model, everlite.EmbeddingModel)
         start = time.monotonic()
         response = Response(status_code=CLIENT_LEFT)
         tokens = 0
-        work = asyncio.create_task(_embed(name, model, body))
+        work = asyncio.create_task(_embed(name, model, body, Visit.of(request.scope)))
         try:
             if await while_wanted(work, request.receive):
                 response, tokens = work.result()

@@ -7,11 +7,13 @@ from starlette.responses import Response
 
 import everlite
 
-_KINDS = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
+CLIENT_LEFT = 499  # only ever counted and logged
+_KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _ANTHROPIC_KINDS = _KINDS | {
     403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
+    500: "api_error",
     503: "api_error",
 }
 

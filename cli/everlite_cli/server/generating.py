@@ -21,6 +21,7 @@ from everlite_cli.server.openai_completions import CompletionBody, CompletionRep
 from everlite_cli.server.openai_responses import ResponsesBody, ResponsesReply
 from everlite_cli.server.replies import Reply
 from everlite_cli.server.store import Store
+from everlite_cli.server.visits import Visit
 
 
 class TextRoutes:
@@ -34,11 +35,11 @@ class TextRoutes:
         self._default_limit = default_limit
         self._draft = draft
 
-    def _choices(
-        self, body: bodies.Body, prompts: Sequence[Any], kind: type[Choice] = Choice
+    async def _choices(
+        self, request: Request, body: bodies.Body, prompts: Sequence[Any], kind: type[Choice] = Choice
     ) -> tuple[str, list[Choice]]:
         """With the model's name."""
-        name, model = self._catalog.text(body.model)
+        name, model = await self._catalog.take(request, body.model, everlite.Model)
         count = body.n or 1
         most = model.max_sessions + model.queue
         if len(prompts) * count > most:
@@ -52,30 +53,33 @@ class TextRoutes:
         seeds = [None if body.seed is None else body.seed + index for index in range(count)]
         return name, [kind(model, prompt, limit, options | {"seed": seed}) for prompt in prompts for seed in seeds]
 
-    def _answer(self, reply: Reply) -> Response:
+    def _answer(self, request: Request, reply: Reply) -> Response:
+        visit = Visit.of(request.scope)
         start = time.monotonic()
 
         def on_end(status: int) -> None:
             self._metrics.record(reply.name, status, time.monotonic() - start, reply.usage)
+            visit.status = status
+            visit.counts = reply.counts()
 
         return Answering(reply, self.held, on_end)
 
     async def completions(self, request: Request) -> Response:
         body = await bodies.read(request, CompletionBody)
-        name, choices = self._choices(body, body.prompts, EchoingChoice if body.echo else Choice)
-        return self._answer(CompletionReply(name, choices, body))
+        name, choices = await self._choices(request, body, body.prompts, EchoingChoice if body.echo else Choice)
+        return self._answer(request, CompletionReply(name, choices, body))
 
     async def chat(self, request: Request) -> Response:
         body = await bodies.read(request, ChatBody)
-        name, choices = self._choices(body, [body.prompt])
-        return self._answer(ChatReply(name, choices, body))
+        name, choices = await self._choices(request, body, [body.prompt])
+        return self._answer(request, ChatReply(name, choices, body))
 
     async def responses(self, request: Request) -> Response:
         body = await bodies.read(request, ResponsesBody)
         conversation = body.conversation(self._store)
         chat = body.chat(conversation)
-        name, choices = self._choices(chat, [chat.prompt])
-        return self._answer(ResponsesReply(name, choices, body, conversation, self._store))
+        name, choices = await self._choices(request, chat, [chat.prompt])
+        return self._answer(request, ResponsesReply(name, choices, body, conversation, self._store))
 
     async def stored_response(self, request: Request) -> Response:
         key = request.path_params["id"]
@@ -88,27 +92,31 @@ class TextRoutes:
     async def messages(self, request: Request) -> Response:
         body = await bodies.read(request, MessagesBody)
         chat, origins = body.chat()
-        name, choices = self._choices(chat, [chat.prompt])
-        return self._answer(MessagesReply(name, choices, body, origins))
+        name, choices = await self._choices(request, chat, [chat.prompt])
+        return self._answer(request, MessagesReply(name, choices, body, origins))
 
-    def _model(self, wanted: str | None) -> everlite.Model:
-        return self._catalog.text(wanted)[1]
+    async def _model(self, request: Request, wanted: str | None) -> everlite.Model:
+        _, model = await self._catalog.take(request, wanted, everlite.Model)
+        return model
 
     async def count_tokens(self, request: Request) -> Response:
         body = await bodies.read(request, MessagesBody)
+        model = await self._model(request, body.model)
         chat, _ = body.chat()
-        ids = await asyncio.to_thread(tokens.chat_tokens, self._model(body.model), chat)
+        ids = await asyncio.to_thread(tokens.chat_tokens, model, chat)
         return JSONResponse({"input_tokens": len(ids)})
 
     async def tokenize(self, request: Request) -> Response:
         body = await bodies.read(request, tokens.TokenizeBody)
-        model = self._model(body.model)
+        model = await self._model(request, body.model)
         ids = await asyncio.to_thread(body.tokens, model)
         return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": model.context})
 
     async def detokenize(self, request: Request) -> Response:
         body = await bodies.read(request, tokens.DetokenizeBody)
-        return JSONResponse(await asyncio.to_thread(body.reply, self._model(body.model)))
+        model = await self._model(request, body.model)
+        return JSONResponse(await asyncio.to_thread(body.reply, model))
 
     async def tokenizer_info(self, request: Request) -> Response:
-        return JSONResponse(tokens.tokenizer_info(self._model(request.query_params.get("model"))))
+        model = await self._model(request, request.query_params.get("model"))
+        return JSONResponse(tokens.tokenizer_info(model))

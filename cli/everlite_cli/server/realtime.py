@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import uuid
-from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -15,10 +14,12 @@ from starlette.websockets import WebSocket
 
 import everlite
 from everlite_cli.server.bodies import Json
+from everlite_cli.server.catalog import Catalog
 from everlite_cli.server.errors import ApiError
 from everlite_cli.server.guard import KEY_PROTOCOL
 from everlite_cli.server.spool import Spool
 from everlite_cli.server.transcriptions import Places, usage
+from everlite_cli.server.visits import Visit
 
 MAX_MESSAGE_BYTES = 21 << 20  # 15 MiB of audio, in base64
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
@@ -54,9 +55,9 @@ def _milliseconds(seconds: float) -> int:
 
 
 class Realtime:
-    def __init__(self, socket: WebSocket, find: Callable[[str | None], everlite.SpeechModel]) -> None:
+    def __init__(self, socket: WebSocket, catalog: Catalog) -> None:
         self._socket = socket
-        self._find = find
+        self._catalog = catalog
         self._id = f"sess_{uuid.uuid4().hex}"
         self._input: Json = {
             "format": {"type": "audio/pcm", "rate": 24000},
@@ -70,6 +71,7 @@ class Realtime:
         self._committed = 0.0  # seconds of the listener's audio that earlier items cover
         self._item: str | None = None  # of the utterance that is going on
         self._previous: str | None = None
+        self._refusals = 0
 
     async def _send(self, kind: str, **fields: Any) -> None:
         await self._socket.send_text(json.dumps({"type": kind, "event_id": f"event_{uuid.uuid4().hex}", **fields}))
@@ -78,12 +80,12 @@ class Realtime:
         about = {"type": "transcription", "id": self._id, "object": "realtime.transcription_session"}
         return {**about, "audio": {"input": self._input}}
 
-    def _open(self, settings: Json) -> everlite.Listener:
+    async def _open(self, settings: Json) -> everlite.Listener:
         wanted = settings["transcription"]
         for name in ("model", "prompt"):
             if not isinstance(wanted[name], str | None):
                 raise ApiError(400, f"{name} must be text", name)
-        model = self._find(wanted["model"])
+        _, model = await self._catalog.take(self._socket, wanted["model"], everlite.SpeechModel)
         options: Json = {"rate": settings["format"]["rate"], "pause": None, "longest": _LONGEST_TURN_SECONDS}
         if model.takes_prompt:
             options["prompt"] = wanted["prompt"]
@@ -109,7 +111,7 @@ class Realtime:
             raise ApiError(400, "this server takes audio/pcm only", code="unsupported_parameter")
         if "turn_detection" in given:
             settings["turn_detection"] = _turn_detection(given["turn_detection"])
-        self._open(settings)  # refuses an unknown model, language, rate or threshold
+        await self._open(settings)  # refuses an unknown model, language, rate or threshold
         self._input = settings
         await self._send("session.updated", session=self._session())
 
@@ -140,7 +142,7 @@ class Realtime:
             await self._report(await run_in_threadpool(self._listener.flush), by_pause=False)
             self._drop_listener()
         if not self._listener:
-            self._listener = self._open(self._input)
+            self._listener = await self._open(self._input)
             self._listening = self._input
         await self._report(await run_in_threadpool(self._listener.push, samples), by_pause=True)
 
@@ -220,6 +222,7 @@ class Realtime:
             await self._refuse(error, event.get("event_id"))
 
     async def _refuse(self, error: ApiError | everlite.Error, cause: object = None) -> None:
+        self._refusals += 1
         await self._send("error", error=ApiError.of(error).body()["error"] | {"event_id": cause and str(cause)})
 
     async def _read(self, spool: Spool) -> None:
@@ -248,10 +251,15 @@ class Realtime:
     async def serve(self, places: Places) -> None:
         offered = [name for name in self._socket.scope["subprotocols"] if not name.startswith(KEY_PROTOCOL)]
         await self._socket.accept("realtime" if "realtime" in offered else next(iter(offered), None))
+        visit = Visit.of(self._socket.scope)
         try:
             with places.one():
                 await self._send("session.created", session=self._session())
                 await self._converse()
         except ApiError as error:
+            visit.status = error.status
             await self._send("error", **error.body())
             await self._socket.close(1013)
+        finally:
+            self._drop_listener()
+            visit.counts = {"audio_seconds": self._before, "errors": self._refusals}

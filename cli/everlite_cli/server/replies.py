@@ -46,13 +46,25 @@ class Reply(abc.ABC):
             sum(choice.completion_tokens for choice in self.choices),
         )
 
-    @property
-    def most_forgetful(self) -> Choice:
-        return max(self.choices, key=lambda choice: choice.forgotten.tokens)
+    def counts(self) -> dict[str, float]:
+        """For the log. Rates and forgotten tokens are known only of choices that have ended; rates are a choice's."""
+        prompt, cached, completion = self.usage
+        counts: dict[str, float] = {"prompt_tokens": prompt, "cached_tokens": cached, "completion_tokens": completion}
+        counts["evictions"] = max(choice.last.evictions for choice in self.choices)
+        ended = [choice.last.stats for choice in self.choices if choice.last.stats]
+        if ended:
+            forgotten = self._forgotten()["forgotten"]
+            counts["forgotten_tokens"] = forgotten["tokens"]
+            counts["forgotten_messages"] = len(forgotten["messages"])
+            counts["cut_messages"] = len(forgotten["cut"])
+            counts["prefill_rate"] = float(ended[0].prefill_rate)
+            counts["decode_rate"] = float(ended[0].decode_rate)
+        return counts
 
     def _forgotten(self, choice: Choice | None = None) -> Json:
-        """The field that goes beside the usage."""
-        return {"forgotten": forgetting.told((choice or self.most_forgetful).forgotten, self._origins)}
+        """The field that goes beside the usage: by default, of the choice that forgot most."""
+        choice = choice or max(self.choices, key=lambda each: each.forgotten.tokens)
+        return {"forgotten": forgetting.told(choice.forgotten, self._origins)}
 
     def opening(self) -> list[Json]:
         return []

@@ -26,10 +26,14 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run(application: Starlette, listener: socket.socket, stopping: Stopping, verbose: bool) -> None:
+def run(
+    application: Starlette,
+    listener: socket.socket,
+    stopping: Stopping,
+) -> None:
     config = uvicorn.Config(
         application,
-        log_level="info" if verbose else "warning",
+        log_level="warning",  # its lines about requests would show their query strings
         ws_max_size=MAX_MESSAGE_BYTES,
         lifespan="off",
         timeout_graceful_shutdown=_GRACE_SECONDS,

@@ -5,8 +5,9 @@ import bisect
 import json
 import math
 import statistics
+import time
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, contextmanager
 
 from starlette.concurrency import run_in_threadpool
@@ -18,7 +19,9 @@ from starlette.types import Message, Receive, Scope, Send
 import everlite
 from everlite_cli import transcripts
 from everlite_cli.server.bodies import Json
+from everlite_cli.server.catalog import Catalog
 from everlite_cli.server.errors import ApiError
+from everlite_cli.server.visits import Visit
 
 MAX_UPLOAD_BYTES = 100 << 20
 MAX_SECONDS = 4 * 3600
@@ -99,10 +102,10 @@ def _limited(receive: Receive) -> Receive:
 class Transcribing(Response):
     """Owns the upload and a place until the reply has gone, or the client has."""
 
-    def __init__(self, find: Callable[[str | None], everlite.SpeechModel], places: Places, task: str) -> None:
+    def __init__(self, catalog: Catalog, places: Places, task: str) -> None:
         """`task` is transcribe or translate."""
         self._task = task
-        self._find = find
+        self._catalog = catalog
         self._places = places
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -123,13 +126,20 @@ class Transcribing(Response):
             if form.get(name):
                 raise ApiError.unsupported(name)
         kind = _field(form, "response_format", _FORMATS) or "json"
-        model = self._find(_field(form, "model"))
+        _, model = await self._catalog.take(request, _field(form, "model"), everlite.SpeechModel)
         prompt = None
         if model.takes_prompt:  # clients send one whatever the model
             prompt = _field(form, "prompt")
         stream = model.stream(_field(form, "language"), live=False, prompt=prompt, translate=self._task == "translate")
         audio = stack.enter_context(await run_in_threadpool(everlite.open_audio, upload.file))
         blocks = iter(audio)
+        visit = Visit.of(request.scope)
+        start = time.perf_counter()
+
+        @stack.callback
+        def count() -> None:
+            visit.counts["audio_seconds"] = float(stream.seconds)
+            visit.counts["speed"] = stream.seconds / (time.perf_counter() - start)
 
         def advance() -> str | None:
             if max(stream.seconds, audio.seconds or 0) > MAX_SECONDS:
@@ -147,7 +157,7 @@ class Transcribing(Response):
             yield await run_in_threadpool(stream.flush)
 
         if (_field(form, "stream") or "").lower() == "true":
-            return StreamingResponse(_events(texts(), stream), media_type="text/event-stream")
+            return StreamingResponse(_events(texts(), stream, visit), media_type="text/event-stream")
         async for _ in texts():
             pass
         transcript = stream.transcript
@@ -159,7 +169,7 @@ class Transcribing(Response):
         return JSONResponse(reply)
 
 
-async def _events(texts: AsyncIterator[str], stream: everlite.SpeechStream) -> AsyncIterator[str]:
+async def _events(texts: AsyncIterator[str], stream: everlite.SpeechStream, visit: Visit) -> AsyncIterator[str]:
     try:
         async for text in texts:
             if text:
@@ -170,5 +180,7 @@ async def _events(texts: AsyncIterator[str], stream: everlite.SpeechStream) -> A
     except ClientDisconnect:
         return
     except (everlite.Error, ApiError) as error:
-        last = ApiError.of(error).body()
+        failure = ApiError.of(error)
+        visit.status = failure.status
+        last = failure.body()
     yield f"data: {json.dumps(last)}\n\ndata: [DONE]\n\n"
