@@ -119,6 +119,45 @@ def test_one_bad_file_loses_no_other(speech, talk, tmp_path):
     assert {(segment["session_id"], segment["speaker"]) for segment in segments} == {("talk", "ann"), ("talk", "bo")}
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "kind"),
+    [
+        ("talk.srt", [], "srt"),
+        pytest.param("new/Talk.VTT", [], "vtt", marks=pytest.mark.slow),
+        pytest.param("talk.txt", ["-f", "text"], "text", marks=pytest.mark.slow),
+        pytest.param("talk.json", [], "json", marks=pytest.mark.slow),
+        pytest.param("talk.json", ["-f", "seglst"], "seglst", marks=pytest.mark.slow),
+    ],
+)
+def test_the_output_is_a_file_in_the_format_of_its_name(speech, ears, talk, tmp_path, name, flags, kind):
+    assert command("transcribe", speech().bundle, talk, "-o", tmp_path / name, *flags).stdout == ""
+    expected = transcripts.formatted(talk.stem if kind == "seglst" else str(talk), ears.transcribe(PCM), kind)
+    assert (tmp_path / name).read_text("utf-8") == expected
+
+
+@pytest.mark.slow
+def test_an_output_file_loses_nothing(speech, talk, tmp_path):
+    words = "transcribe", speech().bundle
+    (tmp_path / "bad.wav").write_text("no")
+    (tmp_path / "old.srt").write_text("old")
+    (tmp_path / "sound.txt").write_bytes(talk.read_bytes())
+    (tmp_path / "link.srt").symlink_to(tmp_path / "sound.txt")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for arguments, saying in [
+        (["bad.wav", "-o", "old.srt"], "bad.wav"),
+        ([talk, "-o", "old.srt", "-f", "text"], "asks for srt and -f for text"),
+        ([talk, "bad.wav", "-o", "new.srt"], "there are 2 recordings"),
+        (["bad.wav", "-o", "bad.wav"], "neither a folder nor"),
+        (["sound.txt", "-o", "link.srt"], "would replace it"),
+        (["sound.txt", "-o", "."], "would replace it"),
+    ]:
+        refused(*words, *arguments, saying=saying, cwd=tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    (tmp_path / "folder.srt").mkdir()
+    command(*words, talk, "-o", tmp_path / "folder.srt")
+    assert [path.name for path in (tmp_path / "folder.srt").iterdir()] == [f"{talk.stem}.txt"]
+
+
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
 def test_ffmpeg_reads_our_subtitles_as_text(kind):
     segments = [everlite.Span("a <b> & --> c", 0.08, 0.4, "ann"), everlite.Span("d", 3661.5, 3663)]
