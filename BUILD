@@ -68,6 +68,7 @@ py_library(
         "@pypi//litert_lm_builder",
         "@pypi//llguidance",
         "@pypi//prometheus_client",
+        "@pypi//prompt_toolkit",
         "@pypi//protobuf",
         "@pypi//pydantic",
         "@pypi//python_multipart",

@@ -1,17 +1,13 @@
 import json
 import os
-import pty
-import select
 import shutil
-import signal
 import subprocess
-from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
-from everlite import describe_bundle, load
+from everlite import describe_bundle, describe_session, load
 from everlite_cli.main import COMMANDS
 from support import tiny
 from support.commands import COMMAND, everlite, refused
@@ -26,8 +22,9 @@ def test_run_prints_the_answer_and_keeps_the_rest_to_standard_error(bundle, mode
     done = everlite("run", bundle, "hello", *options)
     messages = [{"role": "system", "content": "Be kind."}, *tiny.user("hello")]
     assert done.stdout == model.generate(messages, 20, temperature=0.8, top_k=30, seed=5).text + "\n"
-    assert len(done.stderr.splitlines()) == 1
-    assert done.stderr.startswith("[read 43 tokens")
+    context, statistics = done.stderr.splitlines()
+    assert context.startswith("[context of 8192 tokens")
+    assert statistics.startswith("[read 43 tokens")
 
 
 def test_litert_logs_only_with_verbose(bundle):
@@ -42,10 +39,41 @@ def test_piped_text_goes_before_the_prompt_however_it_was_saved(bundle, model):
     assert everlite("run", bundle, "--raw", "-n", 12, stdin=b"Once").stdout == model.generate("Once", 12).text + "\n"
 
 
-def test_a_long_prompt_warns_in_one_line(bundle):
+@pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
+def test_even_a_quiet_run_warns_of_a_long_prompt_and_says_what_it_forgot(bundle):
     done = everlite("run", bundle, "x" * 200, "-c", 64, "-n", 2, "-q")
-    assert done.stderr.startswith("everlite: warning: the prompt's 220 new tokens")
-    assert len(done.stderr.splitlines()) == 1
+    expected = load(bundle, 64).generate(tiny.user("x" * 200), 2)
+    warning, forgotten = done.stderr.splitlines()
+    assert warning.startswith("everlite: warning: the prompt's 220 new tokens")
+    assert forgotten == f'[forgot {expected.forgotten.tokens} tokens; partly gone: message 1 (yours, "{"x" * 30}...")]'
+    assert done.stdout == expected.text + "\n"
+
+
+@pytest.mark.slow
+def test_files_go_between_piped_text_and_the_prompt_however_they_were_saved(bundle, model, tmp_path):
+    (tmp_path / "a").write_bytes("  café\r\nau lait\r\n".encode("utf-8-sig"))
+    (tmp_path / "b").write_bytes("tea\n".encode("utf-16"))
+    (tmp_path / "empty").write_text("\n")
+    flags = ["-n", 1, "-c", 2048, "--session", "chat"]
+    everlite("run", bundle, "-f", "a", "--file", "b", "-f", "-", "sum up", *flags, stdin=b"piped\n", cwd=tmp_path)
+    everlite("run", bundle, "-f", "b", *flags, cwd=tmp_path)
+    asked = [message["content"] for message in model.restore(tmp_path / "chat").messages[::2]]
+    assert asked == ["piped\n\n  café\nau lait\n\ntea\n\nsum up", "tea"]
+    refused("run", bundle, "hi", "-f", "empty", saying="empty is empty", cwd=tmp_path)
+    refused("run", bundle, "-f", "missing", saying="cannot read missing", cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_a_context_of_0_is_the_models_limit(make):
+    done = everlite("run", make(max_position_embeddings=10000).bundle, "hi", "-n", 1, "-c", 0)
+    assert done.stderr.startswith("[context of 10000 tokens")
+
+
+@pytest.mark.slow
+def test_one_answer_does_not_import_the_editor(bundle):
+    imports = everlite("run", bundle, "hi", "-n", 1, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "numpy" in imports
+    assert "prompt_toolkit" not in imports
 
 
 def test_a_closed_pipe_ends_an_endless_answer_quietly(bundle):
@@ -54,53 +82,6 @@ def test_a_closed_pipe_ends_an_endless_answer_quietly(bundle):
         assert len(process.stdout.read(500)) == 500
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
-
-
-@contextmanager
-def terminal(*arguments):
-    """The process, a function that types keys at its next prompt, and one that reads until a condition holds."""
-    ours, theirs = pty.openpty()
-    streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    process = subprocess.Popen([*COMMAND, *arguments], **streams, env=os.environ | {"TERM": "dumb"})
-
-    def read(until):
-        seen = b""
-        while not until(seen):
-            assert select.select([ours], [], [], 60)[0], seen
-            seen += os.read(ours, 4096)
-        return seen
-
-    def enter(keys):
-        assert b"Traceback" not in read(lambda seen: seen.endswith((b">>> ", b"\n... ")))
-        os.write(ours, keys)
-
-    try:
-        yield process, enter, read
-    finally:
-        process.kill()
-        os.close(ours)
-        os.close(theirs)
-
-
-def test_ctrl_c_stops_the_answer_and_keeps_the_chat(bundle):
-    options = ["-n", "-1", "-c", "64", "--ignore-stop-tokens", "--on-full", "evict"]
-    with terminal("run", bundle, *options) as (process, enter, read):
-        for keys in (b"hello\n", b"more\n"):
-            enter(keys)
-            read(lambda seen: len(seen) > 600)
-            process.send_signal(signal.SIGINT)
-        enter(b"/exitx\x7f\n")  # with a typo, rubbed out
-        assert process.wait(60) == 0
-
-
-@pytest.mark.slow
-def test_a_chat_is_cleared_takes_several_lines_and_ends_at_ctrl_d(bundle, model, tmp_path):
-    with terminal("run", bundle, "-n", "2", "--session", tmp_path / "chat") as (process, enter, _):
-        for keys in (b"zebra\n", b"/clear\n", b'"""one\n', b'two"""\n', b"\x04"):
-            enter(keys)
-        assert process.wait(60) == 0
-    text = model.tokenizer.decode(model.restore(tmp_path / "chat").tokens)
-    assert "one\ntwo" in text and "zebra" not in text
 
 
 @pytest.mark.slow
@@ -175,7 +156,47 @@ def test_a_session_file_resumes_a_chat_in_a_new_process(bundle, tmp_path):
         expected = session.generate(tiny.user(text), 30, ignore_stop_tokens=True).text
         assert everlite("run", bundle, text, *flags).stdout.removesuffix("\n") == expected.removesuffix("\n")
     assert session.evictions
-    refused("run", bundle, "hi", "--session", tmp_path / "chat", saying="saved with context 64")
+
+
+@pytest.mark.filterwarnings("ignore::everlite.ContextWarning")
+@pytest.mark.slow
+def test_a_session_file_brings_its_settings_and_is_read_again_under_others(make, bundle, tmp_path):
+    file = tmp_path / "chat"
+
+    def go_on(bundle, *flags):
+        stderr = everlite("run", bundle, "go on", "--session", file, "-n", 30, "--ignore-stop-tokens", *flags).stderr
+        info = describe_session(file)
+        return stderr, (info.context, info.keep, info.drop)
+
+    go_on(bundle, "-c", 64, "--keep", 6)
+    stderr, rule = go_on(bundle)
+    assert (rule, "read again" in stderr) == ((64, 6, 4), False)
+    assert 'message 1 (yours, "go on")' in stderr
+    stderr, rule = go_on(bundle)
+    assert "more tokens" in stderr and "message 1 " not in stderr
+    messages = [*load(bundle, 64, 6).restore(file).messages, *tiny.user("go on")]
+    stderr, rule = go_on(bundle, "-c", 512, "-q")
+    assert (rule, "read again" in stderr, "forgot" in stderr) == ((512, 6, 32), True, False)
+    large = load(bundle, 512, 6)
+    assert large.restore(file).messages[-1]["content"] == large.generate(messages, 30, ignore_stop_tokens=True).text
+    go_on(bundle, "--drop", 9)
+    other = everlite("export", make().checkpoint, "-o", tmp_path / "int8").stdout.strip()
+    stderr, rule = go_on(other)
+    assert (rule, "another export" in stderr) == ((512, 6, 9), True)
+    stranger = tiny.write_checkpoint(tmp_path / "stranger", seed=1)
+    refused("run", stranger, "hi", "--session", file, saying="another model")
+
+
+@pytest.mark.slow
+def test_json_is_an_object_or_is_said_to_be_cut_short(scripted):
+    done = everlite("run", scripted, "hi", "--json", "-q")
+    assert isinstance(json.loads(done.stdout), dict)
+    assert done.stderr == ""
+    schema = '{"const": "a long string"}'
+    for flags in (["--json", "-n", 1], ["--json-schema", schema, "-n", 3], ["--json-schema", schema, "--stop", "long"]):
+        done = everlite("run", scripted, "hi", "-q", *flags)
+        assert "cut the JSON short" in done.stderr
+        assert done.stdout.startswith(("{", '"'))
 
 
 def test_run_follows_a_json_schema(bundle, tmp_path):

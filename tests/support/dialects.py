@@ -148,7 +148,7 @@ class Speller:
             assert self.read(text, form) == self.read([text], form) == ("", "", calls), text
 
 
-def scripted(folder):
+def scripted(folder, source=TEMPLATES["tagged JSON"]):
     """A bundle that thinks "HM" if it may, calls a tool if it has one, and says "OK" to the result."""
     script = {"?": tiny.TOOL_CALL, "!": "O", "O": "K", ">": "H", "H": "M", "M": tiny.END_THINK}
     script[tiny.END_THINK] = tiny.TOOL_CALL
@@ -166,6 +166,5 @@ def scripted(folder):
             embedding[number(token), axis] = 1
             head[number(following), axis] = 12
 
-    source = TEMPLATES["tagged JSON"]
     checkpoint = tiny.write_checkpoint(folder / "checkpoint", edit=edit, template=source, tie_word_embeddings=False)
     return everlite_export.export(checkpoint, folder / "bundle", "float32")

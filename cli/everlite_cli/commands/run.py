@@ -1,9 +1,9 @@
-"""Answers PROMPT, or standard input, or both together; with neither, opens a chat.
+"""Answers PROMPT, standard input and the files of -f, alone or together; with none of them, opens a chat.
 
 MODEL is a bundle, or a .litertlm, .task or .tflite file. A checkpoint folder or a hub id is exported on first use.
 """
 
-import json
+import os
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,39 +12,35 @@ from typing import Any
 from absl import flags
 
 import everlite
-from everlite_cli import chat, models, pipes, terminal
+from everlite.common import home
+from everlite_cli import models, pipes, settings
+from everlite_cli.conversation import Conversation
 
 USAGE = "MODEL [PROMPT] [-]"
 
-_NUMBERS = {
-    "top_p": "Sample from the likeliest tokens that make up this much probability.",
-    "min_p": "Leave out tokens less than this share as likely as the best.",
-    "repetition_penalty": "Divides the scores of tokens in the context; 1 is off.",
-    "presence_penalty": "Subtracted from the score of each token already in the answer.",
-    "frequency_penalty": "Subtracted once for each time a token is in the answer.",
-}
 _PIPE_WAIT_SECONDS = 0.2
+_DROPS_IN_CONTEXT = 16  # by default
 
 
 def define(values: flags.FlagValues) -> None:
     here: dict[str, Any] = {"flag_values": values}
-    flags.DEFINE_integer("max_tokens", 1024, "Most tokens in an answer; -1 for no limit.", short_name="n", **here)
+    file = "A text file that goes before PROMPT. On a terminal, with no PROMPT, it is the first message of a chat."
+    flags.DEFINE_multi_string("file", None, file, short_name="f", **here)
     flags.DEFINE_string("system", None, "The system prompt.", **here)
     flags.DEFINE_bool("raw", False, "Continue the text as it is, with no chat template.", **here)
-    flags.DEFINE_float("temp", None, "Temperature; 0 is greedy. Sampling defaults come from the checkpoint.", **here)
-    flags.DEFINE_alias("temperature", "temp", **here)
-    values["temperature"].help = "The same as --temp."
-    flags.DEFINE_integer("top_k", None, "Sample from this many of the likeliest tokens; 0 is all.", **here)
-    for name, text in _NUMBERS.items():
-        flags.DEFINE_float(name, None, text, **here)
-    flags.DEFINE_integer("seed", None, "Makes sampling repeatable.", **here)
-    flags.DEFINE_multi_string("stop", None, "End the answer before this text. May be given several times.", **here)
-    flags.DEFINE_bool("ignore_stop_tokens", False, "Write on past the model's own end of text.", **here)
-    flags.DEFINE_string("json_schema", None, "Hold the answer to a JSON schema: a file, or the schema itself.", **here)
-    flags.DEFINE_string("session", None, "Resume the conversation in this file, and save it after each answer.", **here)
+    settings.define(values)
+    session = "Resume the conversation in this file, with its context, keep and drop, and save it after each answer."
+    flags.DEFINE_string("session", None, session, **here)
+    history = "On by default; with --nohistory, what is typed in a chat is not kept in EVERLITE_HOME."
+    flags.DEFINE_bool("history", True, history, **here)
     flags.DEFINE_bool("quiet", False, "Print no statistics.", short_name="q", **here)
     models.define_draft(values)
     models.define_loading(values)
+    values[
+        "context"
+    ].help = (
+        "Most tokens in the KV cache; 0 is the model's limit. Default: what the model and the memory allow, up to 8192."
+    )
 
 
 def _waiting_text() -> str:
@@ -59,81 +55,106 @@ def _waiting_text() -> str:
     return everlite.read_text(sys.stdin.buffer)
 
 
-def _prompt(words: list[str], raw: bool) -> str:
-    """Standard input, then PROMPT."""
-    prompts = [word for word in words if word != "-"]
-    must_read = "-" in words or not prompts
-    piped = everlite.read_text(sys.stdin.buffer) if must_read else _waiting_text()
+def _piped_text(words: list[str], documents: list[str]) -> str:
+    if "-" in words or not (words or documents):
+        return everlite.read_text(sys.stdin.buffer)
+    return _waiting_text()
+
+
+def _document(file: str) -> str:
+    text = everlite.read_text(file)
+    if not text.strip():
+        raise everlite.Error(f"{file} is empty")
+    return text
+
+
+def _prompt(texts: list[str], words: list[str], raw: bool) -> str:
+    """The texts that were read, then PROMPT."""
     if not raw:
-        piped = piped.rstrip("\n")
-    text = "\n\n".join(part for part in (piped, *prompts) if part)
+        texts = [text.rstrip("\n") for text in texts]
+    prompts = [word for word in words if word != "-"]
+    text = "\n\n".join(part for part in (*texts, *prompts) if part)
     if not text.strip():
         raise everlite.Error("the prompt is empty; give one as an argument or on standard input")
     return text
 
 
-def _schema(argument: str) -> object:
-    try:
-        if argument.lstrip().startswith("{"):
-            return json.loads(argument)
-        return json.loads(everlite.read_text(argument))
-    except (ValueError, RecursionError) as error:
-        raise everlite.Error(f"--json-schema is not valid JSON: {error}") from None
-
-
-def _options(values: flags.FlagValues) -> dict[str, Any]:
-    """The arguments of `Session.stream`, but for the prompt and the draft."""
-    names = [*_NUMBERS, "max_tokens", "top_k", "seed", "stop", "ignore_stop_tokens"]
-    options = {name: values[name].value for name in names}
-    options["temperature"] = values.temp
-    if values.max_tokens == -1:
-        options["max_tokens"] = None
-    if values.json_schema is not None:
-        options["json_schema"] = _schema(values.json_schema)
-    return options
-
-
-def _resume(model: everlite.Model, file: Path, raw: bool) -> everlite.Session:
+def _saved(values: flags.FlagValues) -> everlite.SessionInfo | None:
+    if not values.session:
+        return None
+    file = Path(values.session)
     if not file.exists() or not file.stat().st_size:
-        return model.session()
-    session = model.restore(file)
-    if session.tokens and raw and session.messages:
-        raise everlite.Error(f"{file} holds a chat; leave out --raw")
-    if session.tokens and not raw and not session.messages:
-        raise everlite.Error(f"{file} holds plain text; add --raw")
-    return session
+        return None
+    return everlite.describe_session(file)
 
 
-def _conversation(session: everlite.Session, system: str | None, text: str) -> list[Any]:
-    history = session.messages
-    if system is not None:
-        turns = [message for message in history if message["role"] != "system"]
-        history = [{"role": "system", "content": system}, *turns]
-    return [*history, {"role": "user", "content": text}]
+def _choose_rule(values: flags.FlagValues, bundle: Path, saved: everlite.SessionInfo | None) -> None:
+    """Sets the context, keep and drop that the flags leave open: as the session has them, or for this machine."""
+    limit = everlite.describe_bundle(bundle).max_context
+    if values.context == 0:
+        values.context = limit
+    if not saved:
+        if values.context is None:
+            values.context = everlite.fitting_context(bundle, device=values.device)
+        return
+    if values.context is None:
+        values.context = min(saved.context, limit)
+    if not values["keep"].present:
+        values.keep = saved.keep
+    follows_context = values.context != saved.context and saved.drop == max(1, saved.context // _DROPS_IN_CONTEXT)
+    if values.drop is None and not follows_context:
+        values.drop = saved.drop
+
+
+def _load(name: str, values: flags.FlagValues, saved: everlite.SessionInfo | None) -> everlite.Model:
+    bundle = models.of_kind("text", name, values.tokenizer, values.revision, values.device)
+    _choose_rule(values, bundle, saved)
+    if os.path.isfile(name):  # noqa: PTH113 (pathlib's raises on a name that is too long)
+        return models.load(name, values)  # --checkpoint applies to the file
+    return models.load(str(bundle), values, revision=None)
+
+
+def _chat(conversation: Conversation, values: flags.FlagValues, documents: list[str]) -> None:
+    from everlite_cli import chat
+
+    first = None
+    if documents:
+        first = _prompt(documents, [], conversation.raw)
+    history = None
+    if values.history:
+        history = home.home() / "history"
+    chat.converse(conversation, first, history)
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> None:
     name, *words = arguments
     if len(words) - words.count("-") > 1:
         raise everlite.Error("there is more than one prompt; put a prompt that has spaces in quotes")
-    options = _options(values)
+    files = values.file or []
+    documents = [_document(file) for file in files if file != "-"]
+    if "-" in files:
+        words.append("-")
+    chosen = settings.from_flags(values)
+    saved = _saved(values)
+    tells_context = not values.context and not values.quiet
 
-    def answer(session: everlite.Session, text: str) -> None:
-        prompt = text if raw else _conversation(session, values.system, text)
-        stream = session.stream(prompt, **options)
-        try:
-            terminal.show_answer(stream, values.quiet)
-        finally:
-            if values.session:
-                session.save(Path(values.session))
-
-    with models.load(name, values) as model, ExitStack() as stack:
+    with _load(name, values, saved) as model, ExitStack() as stack:
         raw = values.raw or not everlite.describe_bundle(model.path).chat
         if raw and values.system is not None:
             raise everlite.Error("--system needs a chat template, which --raw and base models do without")
-        options["draft"] = models.draft(values, stack)
-        session = _resume(model, Path(values.session), raw) if values.session else model.session()
-        if not words and sys.stdin.isatty():
-            chat.converse(session, model.session, answer)
+        conversation = Conversation(
+            model,
+            chosen,
+            draft=models.draft(values, stack),
+            raw=raw,
+            system=values.system,
+            file=Path(values.session) if values.session else None,
+            quiet=values.quiet,
+            tells_context=tells_context,
+        )
+        if saved:
+            conversation.load(saved)
+        if not words and sys.stdin.isatty() and (sys.stdout.isatty() or not documents):
+            _chat(conversation, values, documents)
         else:
-            answer(session, _prompt(words, raw))
+            conversation.answer(_prompt([_piped_text(words, documents), *documents], words, raw))
