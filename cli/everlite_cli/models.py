@@ -154,5 +154,5 @@ def _mention_faster_export(folder: Path) -> None:
     with suppress(OSError):  # it has been said, or there is nowhere to note that
         notes.mkdir(exist_ok=True)
         (notes / "+".join(folder.parts[-3:])).touch(exist_ok=False)
-        remedy = f"`everlite rm {name}` and a new export give a faster one, which cannot restore its saved sessions"
+        remedy = f"`everlite rm {name}` and a new export give a faster one, which must read saved sessions again"
         print(f"{name} was exported without fused kernels; {remedy}.", file=sys.stderr)
