@@ -36,11 +36,6 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("quiet", False, "Print no statistics.", short_name="q", **here)
     models.define_draft(values)
     models.define_loading(values)
-    values[
-        "context"
-    ].help = (
-        "Most tokens in the KV cache; 0 is the model's limit. Default: what the model and the memory allow, up to 8192."
-    )
 
 
 def _waiting_text() -> str:
