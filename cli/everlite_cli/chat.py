@@ -18,7 +18,7 @@ from everlite_cli.terminal import note
 
 _GREETING = "Ctrl-C stops an answer; Ctrl-D or /exit leaves; /help lists the commands."
 _HELP = '''\
-/set [NAME VALUE]  Show the settings, or change one, as in /set temp 0.7. The value `default` resets it
+/set [NAME VALUE]  Show the settings, or change one, as in /set temp 0.7
 /system [TEXT]     Show the system prompt, or change it
 /undo              Take back the last message and its answer
 /pin, /unpin       Never forget anything so far; let it go again
@@ -27,8 +27,9 @@ _HELP = '''\
 /clear             Start again
 /exit              Leave, as Ctrl-D does
 
-A paste is one message. Alt-Enter starts a new line, and """ opens and closes several.
-Put a space before a message that would be taken for a command. Ctrl-C stops an answer; Ctrl-R searches the history.\
+A paste is one message. Alt-Enter starts a new line; """ opens and closes more.
+Put a space before a message that would be taken for a command.
+Ctrl-C stops an answer, and Ctrl-R searches the history.\
 '''
 _COMMAND = re.compile(r"(/[a-zA-Z?]+)(\s.*)?", re.DOTALL)
 

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session, get_app
+from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.key_binding import ConditionalKeyBindings, KeyBindings, KeyBindingsBase, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.layout.processors import TabsProcessor
 from prompt_toolkit.output import create_output
+from prompt_toolkit.utils import is_dumb_terminal
 
 from everlite_cli import fences
 
@@ -70,14 +72,30 @@ def _enter_and_more(event: KeyPressEvent) -> None:
         _enter(event)
 
 
-def _bindings() -> KeyBindings:
+@Condition
+def _keys_wait() -> bool:
+    """A dumb terminal echoes only the last character of each change, so there every key must make its own."""
+    return bool(get_app().key_processor.input_queue) and not is_dumb_terminal()
+
+
+def _insert_run(event: KeyPressEvent) -> None:
+    """Each change costs time in proportion to the text, so a paste's characters go in a line at a time."""
+    waiting = event.key_processor.input_queue
+    characters = [event.data]
+    while waiting and not isinstance(waiting[0].key, Keys):
+        characters.append(waiting.popleft().data)
+    event.current_buffer.insert_text("".join(characters))
+
+
+def _bindings() -> KeyBindingsBase:
     keys = KeyBindings()
     for end in (Keys.ControlM, Keys.ControlJ):
         keys.add(end)(_enter)
         keys.add(end, Keys.Any)(_enter_and_more)
     keys.add(Keys.Escape, Keys.ControlM)(_insert_line)  # Alt-Enter
     keys.add(Keys.Tab)(_insert_tab)
-    return keys
+    keys.add(Keys.Any, filter=_keys_wait)(_insert_run)
+    return ConditionalKeyBindings(keys, ~is_searching)
 
 
 def _shorten_wait(_: object) -> None:

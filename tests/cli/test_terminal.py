@@ -88,8 +88,14 @@ def test_history_outlives_a_chat_unless_it_is_refused(bundle, model, saved, home
         terminal.press("\x1b[A")
         terminal.read(lambda seen: b"two" in seen)
         terminal.say("")
+        terminal.say("three")
+        terminal.press("\x12tw")  # Ctrl-R
+        terminal.read(lambda seen: b"one" in seen)
+        terminal.press("\r\x05!")  # Enter ends the search, and Ctrl-E goes to the end of the line
+        terminal.read(lambda seen: b"!" in seen)
+        terminal.say("")
         terminal.leave()
-    assert said(model, saved) == ["one\ntwo"]
+    assert said(model, saved) == ["one\ntwo", "three", "one\ntwo!"]
     (home / "history").unlink()
     (home / "history").mkdir()
     with chat(bundle, "-n", 1) as terminal:
