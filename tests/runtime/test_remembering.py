@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import everlite
+import everlite_export
 from support import tiny
 from support.paths import FIXTURES
 from support.reference import Reference
@@ -191,6 +192,17 @@ def test_other_settings_or_another_export_read_the_chat_again(make, small, tmp_p
     stranger = everlite.load(FIXTURES / "format-1/bundle", threads=1)
     with stranger, pytest.raises(everlite.Error, match="another model"):
         stranger.restore(tmp_path / "chat", reread=True)
+
+
+def test_a_namesake_with_another_tokenizer_is_another_model(make, small, tmp_path):
+    namesake = shutil.copytree(make(seed=1).checkpoint, tmp_path / "checkpoint")
+    tokenizer = namesake / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<tool_call>", "<call>"))
+    small.session().save(tmp_path / "chat")
+    other = everlite.load(everlite_export.export(namesake), threads=1)
+    assert everlite.describe_bundle(other.path).source == everlite.describe_session(tmp_path / "chat").source
+    with other, pytest.raises(everlite.Error, match="another model"):
+        other.restore(tmp_path / "chat", reread=True)
 
 
 def test_the_first_pinned_session_still_opens(tmp_path):

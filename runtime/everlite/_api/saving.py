@@ -17,9 +17,15 @@ from everlite.common import checks
 from everlite.common.arrays import Array
 from everlite.common.errors import Error, first_line, warn
 from everlite.format import saved_session
+from everlite.format.manifest import PIECES, TOKENIZER
 from everlite.format.saved_session import SNAPSHOT, Header
 from everlite.format.states import Progress
 from everlite.text.template import checked_messages
+
+
+def _tokenizer_hash(engine: Engine) -> str:
+    files = engine.manifest.files
+    return (files.get(TOKENIZER) or files[PIECES]).sha256
 
 
 def capture(engine: Engine, history: History, sequence: Sequence) -> tuple[Header, dict[str, Array]]:
@@ -49,6 +55,7 @@ def capture(engine: Engine, history: History, sequence: Sequence) -> tuple[Heade
         messages=messages,
         chat_length=history.chat_length,
         pin=history.pin,
+        tokenizer_sha256=_tokenizer_hash(engine),
     )
     return header, {name: np.ascontiguousarray(view) for name, view in arrays.items()}
 
@@ -81,7 +88,8 @@ def _difference(engine: Engine, header: Header, file: Path, reread: bool) -> str
     """Why the file's state is of no use to this model, if its tokens still are."""
     rule = engine.rule
     if header.graph_sha256 != engine.manifest.identity:
-        if not reread or header.source != engine.manifest.source:
+        same_tokens = header.tokenizer_sha256 in (None, _tokenizer_hash(engine))
+        if not reread or header.source != engine.manifest.source or not same_tokens:
             raise Error(f"{file} was saved by another model or another export, {header.model:.100}; load that one")
         return f"by another export, {header.model}"
     if (header.context, header.keep, header.drop) == (rule.context, rule.keep, rule.drop):

@@ -45,6 +45,7 @@ class Header:
     messages: str  # JSON
     chat_length: int | None = None  # tokens that the messages account for; None is all, if there are any
     pin: Pin | None = None  # format 2
+    tokenizer_sha256: str | None = None  # two checkpoint folders may have one name
 
     @property
     def source(self) -> str:
