@@ -11,6 +11,8 @@ import everlite
 from everlite_cli.server import pool
 from everlite_cli.server.errors import ApiError
 
+pytestmark = pytest.mark.slow
+
 SIZE = 100
 CACHE = 10
 
