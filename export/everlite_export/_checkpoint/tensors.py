@@ -124,9 +124,9 @@ class TensorFiles:
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """Rows of a tensor, as a float32 array that the caller owns."""
-        import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, and is slow to import)
-
         entry = self._entries[name]
+        if entry.dtype == "BF16":
+            import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16, and is slow to import)
         if stop is None:
             stop = entry.shape[0]
         with _opened(entry.path) as file:
