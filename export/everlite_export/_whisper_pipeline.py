@@ -8,6 +8,7 @@ from everlite.format.manifest import DIRECT
 from everlite.format.seq2seq import CROSS, FUSED_ENCODE, Seq2SeqManifest
 from everlite.text import settings as text
 from everlite_export import _writing, nn
+from everlite_export._checkpoint.byte_level import tokenizer_file
 from everlite_export._checkpoint.source import Source
 from everlite_export._checkpoint.tensors import TensorFiles
 from everlite_export._detector import write_detector
@@ -31,7 +32,7 @@ def write_whisper(source: Source, config: nn.Config, options: Options, folder: P
     mel = whisper_config.read_mel(nn.Config(read_optional_json(checkpoint / _PROCESSOR), _PROCESSOR), sizes)
     generation = nn.Config(read_optional_json(checkpoint / _GENERATION), _GENERATION)
     alignment_heads = whisper_config.read_alignment_heads(generation, sizes)
-    settings = text.read_text_settings(checkpoint / manifest.TOKENIZER, sizes.vocab_size)
+    settings = text.read_text_settings(tokenizer_file(source, folder.parent / "tokenizer"), sizes.vocab_size)
     tokens, languages = whisper_config.read_tokens(settings.tokenizer, generation, sizes)
 
     files = TensorFiles.of(source)

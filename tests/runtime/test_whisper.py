@@ -173,6 +173,18 @@ def test_a_checkpoint_that_cannot_be_right_is_refused(checkpoint, tmp_path, file
         everlite_export.export(tmp_path / "c", tmp_path / "bundle")
 
 
+def test_a_checkpoint_may_have_only_the_slow_tokenizer(whisper, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "c")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").unlink()
+    (folder / "vocab.json").write_text(json.dumps(tokenizer["model"]["vocab"]))
+    (folder / "merges.txt").write_bytes(b"#version: 0.2\r\n")
+    added = {token.pop("id"): token for token in tokenizer["added_tokens"]}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    with everlite.load(everlite_export.export(folder, weights="float32"), threads=1) as model:
+        assert model.transcribe(sound(2), prompt="q r").text == whisper.transcribe(sound(2), prompt="q r").text
+
+
 def test_the_first_bundle_of_its_kind_still_opens():
     folder = FIXTURES / "format-2/whisper"
     with everlite.load(folder / "bundle", threads=1) as model:

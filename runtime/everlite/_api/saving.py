@@ -10,7 +10,7 @@ import numpy as np
 
 from everlite._api.engine import Engine
 from everlite._api.history import History
-from everlite._state.eviction import Rule
+from everlite._state.eviction import DEFAULT_CONTEXT, Rule
 from everlite._state.sequence import Sequence
 from everlite._state.state import REWIND_ROWS, State
 from everlite.common import checks
@@ -95,7 +95,9 @@ def _difference(engine: Engine, header: Header, file: Path, reread: bool) -> str
     if (header.context, header.keep, header.drop) == (rule.context, rule.keep, rule.drop):
         return None
     settings = f"with context {header.context}, keep {header.keep} and drop {header.drop}"
-    if not reread:
+    # `run` chooses a longer context than `load` does, and a program may use both at their defaults.
+    both_default = rule.context == DEFAULT_CONTEXT < header.context and header.keep == rule.keep
+    if not reread and not both_default:
         raise Error(f"{file} was saved {settings}; load the model with those")
     return settings
 
