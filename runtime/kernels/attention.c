@@ -79,7 +79,10 @@ static int64_t lay_out_workspace(Workspace *space, char *base, int64_t width) {
   return used;
 }
 
-static int has_own_rows(const Attention *attention) { return attention->settings.columns[K] != NO_COLUMN; }
+static int has_own_rows(const Attention *attention) {
+  const int32_t *columns = attention->settings.columns;
+  return columns[K] != NO_COLUMN || columns[V] != NO_COLUMN;
+}
 
 static const float *input_head(const Job *job, int input, int64_t row, int64_t head) {
   const Matrix *matrix = &job->attention->inputs[input];
