@@ -19,7 +19,12 @@ OPTIONS = {"temperature": 0.7, "seed": 0, "ignore_stop_tokens": True}
 GREEDY = {"seed": 0, "ignore_stop_tokens": True}
 
 
-@pytest.fixture(params=[1, pytest.param(MOST_REPEATS, marks=pytest.mark.slow)], ids=["once", "repeatedly"])
+REPEATEDLY = pytest.param(MOST_REPEATS, marks=pytest.mark.slow, id="repeatedly")
+# Even one interrupt for each line is too slow for the quick tests. The longer sweep tries those lines too.
+long_sweep = pytest.mark.parametrize("sweep", [REPEATEDLY], indirect=True)
+
+
+@pytest.fixture(params=[pytest.param(1, id="once"), REPEATEDLY])
 def sweep(request):
     def run(prepare, act, check):
         assert at_every_line(prepare, act, check, most_repeats=request.param) > 50
@@ -62,12 +67,14 @@ def test_generation(bundle, sweep, elsewhere):
     generation(load(bundle), sweep, elsewhere, draft="off", **OPTIONS)
 
 
+@long_sweep
 def test_generation_on_a_static_graph(make, tmp_path, sweep, elsewhere):
     file = everlite_export.export(make().checkpoint, tmp_path, "float32", format="litertlm", context=64)
     generation(load(file), sweep, elsewhere, **OPTIONS)
 
 
 @pytest.mark.parametrize("draft", ["dflash", "a smaller model"])
+@long_sweep
 def test_drafting(make_drafted, sweep, elsewhere, draft):
     model = load(make_drafted().bundle)
     if draft != "dflash":
@@ -77,6 +84,7 @@ def test_drafting(make_drafted, sweep, elsewhere, draft):
     generation(model, sweep, elsewhere, draft=draft, **GREEDY)
 
 
+@long_sweep
 def test_another_answer_in_the_same_steps_is_unharmed(bundle, sweep, elsewhere):
     """Its sampler, schema, detokenizer and stop strings all have state."""
     model = load(bundle)
@@ -96,6 +104,7 @@ def test_another_answer_in_the_same_steps_is_unharmed(bundle, sweep, elsewhere):
     sweep(prepare, lambda _: model.generate([4, 5], 4, draft="off", **OPTIONS), check)
 
 
+@long_sweep
 def test_swapping(bundle, sweep, elsewhere):
     model = load(bundle, memory=1)
     tokens = tiny.tokens(30)
@@ -117,6 +126,7 @@ def test_swapping(bundle, sweep, elsewhere):
     assert model.status().set_aside > 100
 
 
+@long_sweep
 def test_a_chat_turn_and_a_rewind(bundle, sweep, elsewhere):
     model = everlite.load(bundle, 48, 2, 8, threads=1)
     options = GREEDY | {"logit_bias": dict.fromkeys(range(97, 123), 30.0), "draft": "off"}

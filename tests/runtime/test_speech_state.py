@@ -107,7 +107,7 @@ def held_in_a_step(model, pool, work):
     future.result(PATIENCE_SECONDS)
 
 
-QUICK_SWEEPS = [("resampled", 1), ("speakers", 1), ("two streams", 1)]
+QUICK_SWEEPS = [("two streams", 1)]
 FULL_SWEEPS = [pytest.param(kind, MOST_REPEATS, marks=pytest.mark.slow) for kind in CALLERS]
 
 

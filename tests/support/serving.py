@@ -28,7 +28,7 @@ class Server:
 
     def send(self, path, body=None, headers=(), method=None):
         """Returns the open connection."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)  # filling 128 MB takes a minute
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, dict(headers))
         return connection
