@@ -1,18 +1,17 @@
 """The interactive chat, and its commands."""
 
-import difflib
 import json
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import everlite
 from everlite.common.errors import file_errors
-from everlite_cli import editor, fences, settings
+from everlite_cli import editor, fences, settings, usage
 from everlite_cli.conversation import Conversation
 from everlite_cli.terminal import note
 
@@ -32,10 +31,6 @@ Put a space before a message that would be taken for a command.
 Ctrl-C stops an answer, and Ctrl-R searches the history.\
 '''
 _COMMAND = re.compile(r"(/[a-zA-Z?]+)(\s.*)?", re.DOTALL)
-
-
-def _suggestion(word: str, choices: Iterable[str]) -> str:
-    return "".join(f"did you mean {close}? " for close in difflib.get_close_matches(word, list(choices), n=1))
 
 
 def _unquoted(text: str) -> str:
@@ -69,7 +64,7 @@ def _set(conversation: Conversation, argument: str) -> None:
         raise everlite.Error(f"{word} is fixed while the model is loaded; /save FILE, then run with --session FILE")
     if name not in settings.NAMES:
         known = [name.replace("_", "-") for name in settings.NAMES]
-        raise everlite.Error(f"there is no setting {word!r:.40}; {_suggestion(word, known)}/set lists them")
+        raise everlite.Error(f"there is no setting {word!r:.40}; {usage.suggestion(word, known)}/set lists them")
     changed = conversation.settings | {name: settings.parsed(name, _unquoted(text))}
     options = settings.options(changed)
     max_tokens = options.pop("max_tokens")
@@ -180,7 +175,7 @@ def _obey(conversation: Conversation, typed: str) -> None:
     elif command in _ALONE:
         _ALONE[command](conversation)
     elif command and "\n" not in argument and not os.path.exists(command):  # noqa: PTH110 (pathlib's can raise)
-        close = _suggestion(command.lower(), [*_WITH_ARGUMENT, *_ALONE])
+        close = usage.suggestion(command.lower(), [*_WITH_ARGUMENT, *_ALONE])
         raise everlite.Error(f"unknown command {command:.40}; {close}See /help, or {remedy}")
     elif fences.unfenced(typed):
         conversation.answer(fences.unfenced(typed))

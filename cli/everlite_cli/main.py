@@ -1,6 +1,5 @@
 """Picks the command, parses its flags, and turns errors into one line and an exit status."""
 
-import difflib
 import importlib
 import io
 import logging
@@ -36,13 +35,6 @@ def _fail(message: str) -> NoReturn:
     sys.exit(2)
 
 
-def _suggest(word: str, choices: list[str]) -> str:
-    close = difflib.get_close_matches(word, choices, n=1)
-    if not close:
-        return ""
-    return f"did you mean {close[0]}? "
-
-
 def _parse(name: str, values: flags.FlagValues, argv: list[str]) -> list[str]:
     values.set_gnu_getopt()
     hint = f"See `everlite {name} --help`"
@@ -51,7 +43,7 @@ def _parse(name: str, values: flags.FlagValues, argv: list[str]) -> list[str]:
     except flags.UnrecognizedFlagError as error:
         known = [usage.spelled(flag) for flag in values]
         unknown = usage.spelled(error.flagname)
-        _fail(f"unknown flag {unknown}; {_suggest(unknown, known)}{hint}")
+        _fail(f"unknown flag {unknown}; {usage.suggestion(unknown, known)}{hint}")
     except flags.Error as error:
         _fail(f"{error}. {hint}")
 
@@ -89,7 +81,7 @@ def _dispatch(argv: list[str]) -> None:
         return
     name = argv[0]
     if name not in COMMANDS:
-        _fail(f"unknown command {name!r}; {_suggest(name, list(COMMANDS))}See `everlite --help`")
+        _fail(f"unknown command {name!r}; {usage.suggestion(name, COMMANDS)}See `everlite --help`")
 
     import everlite
 

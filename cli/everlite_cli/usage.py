@@ -1,8 +1,9 @@
 """Help texts, and the spelling of flags: absl names them with underscores, and people type dashes."""
 
+import difflib
 import shutil
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from absl import flags
 
@@ -11,6 +12,13 @@ def spelled(name: str) -> str:
     if len(name) == 1:
         return f"-{name}"
     return f"--{name.replace('_', '-')}"
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, choices, n=1)
+    if not close:
+        return ""
+    return f"did you mean {close[0]}? "
 
 
 def with_underscores(argv: list[str]) -> Iterator[str]:
