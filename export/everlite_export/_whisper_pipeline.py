@@ -20,8 +20,8 @@ from everlite_export._targets import fused
 from everlite_export._targets.cpu_seq2seq import Seq2SeqTarget
 from everlite_export._targets.decoder import cache_layout
 from everlite_export._targets.lowering import Weights
+from everlite_export._targets.tiled import TILE_CHANNELS
 
-_TILE_CHANNELS = 64
 _PROCESSOR = "preprocessor_config.json"
 _GENERATION = "generation_config.json"
 
@@ -49,7 +49,7 @@ def write_whisper(source: Source, config: nn.Config, options: Options, folder: P
     if options.weights != "float32":
         direct_graphs = target.direct()
     tiled_graphs = []
-    if options.weights == "int8" and not sizes.width % _TILE_CHANNELS:
+    if options.weights == "int8" and not sizes.width % TILE_CHANNELS:
         tiled_graphs = target.tiled()
     tables = _writing.write_graphs(source, target.portable() + fused_graphs + direct_graphs + tiled_graphs, folder)
     if tiled_graphs:

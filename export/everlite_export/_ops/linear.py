@@ -48,6 +48,11 @@ class Linear(Stateless):
         if self.bias is not None:
             self.bias = self.bias * factors
 
+    def shift_inputs(self, offsets: Array) -> None:
+        """Changes the bias as if they were added to each row of the input."""
+        shifts = [band @ offsets for band in self.matrix.bands()]
+        self.bias = self.bias_or_zeros() + np.concatenate(shifts)
+
     def bias_or_zeros(self) -> Array:
         if self.bias is None:
             return np.zeros(self.width, np.float32)

@@ -71,9 +71,7 @@ def fold_post_norms(network: Network) -> None:
         for user in network.users[shift]:
             branch = _other_term(network, user, shift)
             if isinstance(user, Linear):
-                user.bias = user.bias_or_zeros() + np.concatenate(
-                    [band @ shift.offsets for band in user.matrix.bands()]
-                )
+                user.shift_inputs(shift.offsets)
                 _take_in(user, scale.factors)
                 user.inputs = list(scale.inputs)
             elif branch:

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection
 
-import numpy as np
-
 from everlite_export._checkpoint.matrix import Matrix
 from everlite_export._ops import Linear, Node, Shift
 from everlite_export._ops.network import Network, Seq2SeqNetwork
@@ -17,8 +15,7 @@ def _fold_shifts(network: Network) -> None:
         readers = [user for user in network.users[node] if isinstance(user, Linear)]
         if isinstance(node, Shift) and readers == network.users[node]:
             for reader in readers:
-                shifts = [band @ node.offsets for band in reader.matrix.bands()]
-                reader.bias = reader.bias_or_zeros() + np.concatenate(shifts)
+                reader.shift_inputs(node.offsets)
             network.replace(node, node.inputs[0])
 
 

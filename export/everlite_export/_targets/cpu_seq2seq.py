@@ -14,8 +14,8 @@ from everlite_export._ops.network import POSITIONS, Seq2SeqNetwork
 from everlite_export._targets.attention import Rows, attention
 from everlite_export._targets.cpu import HostState
 from everlite_export._targets.direct import NO_NORM, DirectLowering
-from everlite_export._targets.encoder import ANY_ROWS, FusedEncoderState, PortableEncoderState
-from everlite_export._targets.fused import FusedState
+from everlite_export._targets.encoder import FusedEncoderState, PortableEncoderState
+from everlite_export._targets.fused import ANY_ROWS, FusedState
 from everlite_export._targets.lowering import Lowering, State, Weights
 from everlite_export._targets.tiled import TiledLowering
 from everlite_export._tflite.graph import FREE_AXIS, Graph, Tensor

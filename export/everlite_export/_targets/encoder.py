@@ -1,12 +1,10 @@
 """Attention that keeps no cache, for encoders. The runtime says which of a step's rows see each other."""
 
-from everlite.format.layout import CacheLayout, Form, Signature
+from everlite.format.layout import CacheLayout, Form
 from everlite_export._targets.attention import Rows, attention
 from everlite_export._targets.cpu import HostState
-from everlite_export._targets.fused import FusedState
+from everlite_export._targets.fused import ANY_ROWS, FusedState
 from everlite_export._tflite.graph import Graph, Tensor
-
-ANY_ROWS = Signature(sessions=1, rows=None)
 
 
 class PortableEncoderState(HostState):

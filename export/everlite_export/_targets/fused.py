@@ -29,7 +29,7 @@ from everlite_export._targets.lowering import Lowering, Weights
 from everlite_export._targets.recurrent import FusedRecurrentLayers
 from everlite_export._tflite.graph import Graph, Tensor
 
-_ANY_ROWS = Signature(sessions=1, rows=None)  # only the kernel knows whose they are
+ANY_ROWS = Signature(sessions=1, rows=None)  # only the kernel knows whose they are
 
 
 @dataclass(frozen=True)
@@ -114,14 +114,14 @@ def lower(
     graphs = []
     for name in (FUSED_STEP, FUSED_DECODE, FUSED_VERIFY):
         lowering = kind(name, network, weights, fused=True)
-        state = FusedState(lowering.graph, layout, _ANY_ROWS, "", 0)
+        state = FusedState(lowering.graph, layout, ANY_ROWS, "", 0)
         graphs.append(cpu.lower_step(lowering, network, state, drafter))
         if name != FUSED_STEP:
             lowering.graph.output("logits", lowering.run(network.logits, state), resizable=[0])
     filled = _last_with_state(network)
     if filled is not network.hidden and not network.captures:
         lowering = kind(FUSED_FILL, network, weights, fused=True)
-        state = FusedState(lowering.graph, layout, _ANY_ROWS, "", 0)
+        state = FusedState(lowering.graph, layout, ANY_ROWS, "", 0)
         lowering.graph.output("hidden", lowering.run(filled, state), resizable=[0])
         graphs.append(lowering.graph)
     if drafter:

@@ -14,7 +14,7 @@ from everlite_export._targets.direct import MOST_CHANNELS, NO_NORM, is_hadamard
 from everlite_export._targets.lowering import Lowering, State, Weights
 from everlite_export._tflite.graph import Stored, Tensor
 
-_TILE_CHANNELS = 64
+TILE_CHANNELS = 64
 _TILE_OUTPUTS = 32
 _LEAST_BLOCK = 16
 _GATES = GATES | {"gelu": GATES["gelu_tanh"]}  # within 5e-4 of each other, far less than a step of int8
@@ -55,7 +55,7 @@ class TiledLowering(Lowering):
 
     def _multiply(self, source: ops.Node, weight: Stored, bias: Array | None) -> Tensor:
         outputs, channels = weight.shape
-        if weight.dtype != "int8" or outputs % _TILE_OUTPUTS or channels % _TILE_CHANNELS or channels > MOST_CHANNELS:
+        if weight.dtype != "int8" or outputs % _TILE_OUTPUTS or channels % TILE_CHANNELS or channels > MOST_CHANNELS:
             return super()._multiply(source, weight, bias)
         product = self._apply(source, weight, bias)
         self._operands[product] = source, weight, bias
