@@ -1,5 +1,6 @@
 """What `SpeechModel` needs from each kind of speech model."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -7,6 +8,13 @@ from typing import Any, Protocol
 from everlite._engine.task import Runner, Task
 from everlite._speech.activity import Activity
 from everlite._speech.transcript import Transcript
+
+_MAX_LEAD_SECONDS = 5  # of a live stream's audio over the clock
+
+
+def is_at_speaking_pace(seconds: float, began: float) -> bool:
+    """Audio that comes faster than it could be spoken has no listener waiting for each word."""
+    return seconds < time.monotonic() - began + _MAX_LEAD_SECONDS
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,15 @@
 """One stream's place in its audio, and the steps that move it on."""
 
-import time
 from dataclasses import dataclass, replace
 
 from everlite._audio.resampling import ResumableResampler
 from everlite._speech.chunks import Chunk
+from everlite._speech.recogniser import is_at_speaking_pace
 from everlite._speech.state import NewWriter, StreamState
 from everlite._speech.task import TransducerTask
 from everlite._speech.transcript import Transcript, transcript
 from everlite._speech.voice import Voice
 from everlite.format.manifest import FRAME_SECONDS, RATE
-
-_MAX_LEAD_SECONDS = 5  # of a live stream's audio over the clock
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,6 @@ class Recording:
         return state.chunker.cut(state.audio.mel, state.next_frame, min(frames, most, size), size)
 
     def _has_listener(self, state: StreamState) -> bool:
-        """Audio that comes faster than it could be spoken has no listener waiting for each word."""
         if not self.settings.live or state.began is None:
             return False
-        return state.audio.samples_read / RATE < time.monotonic() - state.began + _MAX_LEAD_SECONDS
+        return is_at_speaking_pace(state.audio.samples_read / RATE, state.began)

@@ -1,6 +1,5 @@
 """One Whisper stream's place in its audio, and the steps that move it on."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from everlite._audio.resampling import ResumableResampler
 from everlite._speech.detector import FRAME
+from everlite._speech.recogniser import is_at_speaking_pace
 from everlite._speech.transcript import Span, Transcript, segments_of
 from everlite._speech.whisper.clips import SPEECH, Clip
 from everlite._speech.whisper.state import WhisperState, Window, spaced
@@ -22,7 +22,6 @@ _LEAST_SPEECH_FRAMES = 3  # in a clip that is worth a window
 _LEAST_SPLIT_FRAMES = 125  # 4 s
 _MOST_SPLITS = 3
 _SPLIT_REACH = 16  # frames
-_MAX_LEAD_SECONDS = 5  # of a live stream's audio over the clock
 _UNSURE_LOGPROB = -1.0  # text under this mean is taken for invented,
 _NO_SPEECH = 0.6  # if the model also gives this probability that nothing is said,
 _LITTLE_VOICE = 0.05  # or the detector heard a voice in under this share of the clip
@@ -167,7 +166,7 @@ class WhisperRecording:
 
     def _tasks(self, state: WhisperState, clips: dict[int, Clip]) -> dict[int, WindowTask]:
         settings = self._settings
-        live = settings.live and self.seconds < time.monotonic() - (state.began or 0) + _MAX_LEAD_SECONDS
+        live = settings.live and is_at_speaking_pace(self.seconds, state.began or 0)
         tasks = {}
         earlier = None
         if state.windows and state.windows[0].words is not None:  # a step with no task writes it first
