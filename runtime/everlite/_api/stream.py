@@ -1,10 +1,10 @@
 """Hands out an answer's chunks, to a thread or to an asyncio task."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import suppress
 from typing import Self
 
 from everlite._engine.scheduler import Scheduler
+from everlite._engine.waking import wake_event
 from everlite._tasks.generate import Generation
 from everlite._tasks.results import Chunk
 from everlite._tasks.text import TextTask
@@ -58,18 +58,9 @@ class Stream(Iterator[Chunk], AsyncIterator[Chunk]):
         return chunk
 
     async def __anext__(self) -> Chunk:
-        import asyncio  # slow to import, and loaded already if we are here
-
         task = self._task
         assert task
-        loop = asyncio.get_running_loop()
-        changed = asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(changed.set)
-
-        task.wake = wake
+        changed = wake_event(task)
         while not _is_ready(task):
             self._scheduler.drive_in_background()
             await changed.wait()

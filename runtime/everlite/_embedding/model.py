@@ -1,7 +1,6 @@
 """A loaded embedding model."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import NoReturn, Self
 
 from everlite._embedding import pooling
@@ -10,6 +9,7 @@ from everlite._embedding.task import EmbeddingRunner, EmbeddingTask
 from everlite._embedding.texts import Text, TextReader
 from everlite._engine.scheduler import Scheduler
 from everlite._engine.status import Status
+from everlite._engine.waking import wake_event
 from everlite.common import checks
 from everlite.common.arrays import Array
 from everlite.common.errors import Error, warn
@@ -76,15 +76,8 @@ class EmbeddingModel:
         """`embed` for asyncio. It never blocks the event loop, and cancelling it ends its work within a step."""
         import asyncio  # slow to import, and loaded already if we are here
 
-        loop = asyncio.get_running_loop()
-        changed = asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(changed.set)
-
         task = self._task(await asyncio.to_thread(self._reader.read, texts, prompt_name, prompt), dimensions)
-        task.wake = wake
+        changed = wake_event(task)
         try:
             await asyncio.to_thread(self._scheduler.between_steps, lambda: self._submit(task))
             while not task.ended:
