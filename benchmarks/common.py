@@ -149,3 +149,13 @@ def print_machine(model: str | None = None) -> None:
     processor = fields.get("model name", platform.machine())
     print(f"\n{model or MODEL.value}, {THREADS.value} threads, {processor} ({', '.join(vector)}),", end=" ")
     print(f"ai-edge-litert {version('ai-edge-litert')}, medians of {ROUNDS.value} interleaved rounds.")
+
+
+def ask(worker: subprocess.Popen[str], line: str, failure: str) -> str:
+    """A worker answers each line with one line. Exits with `failure` if it has died."""
+    assert worker.stdin and worker.stdout
+    print(line, file=worker.stdin, flush=True)
+    answer = worker.stdout.readline()
+    if not answer:
+        sys.exit(failure)
+    return answer

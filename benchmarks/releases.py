@@ -29,6 +29,7 @@ from common import (
     GREEDY,
     MODEL,
     THREADS,
+    ask,
     exported,
     interleaved,
     measure,
@@ -127,11 +128,7 @@ def worker(checkout: Path) -> Iterator[Callable[[str], float]]:
         ) as process:
 
             def rate(case: str) -> float:
-                assert process.stdin and process.stdout
-                print(case, file=process.stdin, flush=True)
-                answer = process.stdout.readline()
-                if not answer:
-                    sys.exit(f"{case} failed with the code of {checkout}")
+                answer = ask(process, case, f"{case} failed with the code of {checkout}")
                 return float(answer)
 
             yield rate

@@ -29,6 +29,7 @@ from common import (
     MODEL,
     THREADS,
     Figures,
+    ask,
     exported,
     interleaved_figures,
     print_machine,
@@ -128,11 +129,7 @@ def worker(library: str, model: str | Path, options: Sequence[str]) -> Iterator[
     with started([*command, f"--model={model}", f"--threads={THREADS.value}", *options]) as process:
 
         def transcribe(path: Path) -> str:
-            assert process.stdin and process.stdout
-            print(path, file=process.stdin, flush=True)
-            answer = process.stdout.readline()
-            if not answer:
-                sys.exit(f"{library} failed on {path}")
+            answer = ask(process, str(path), f"{library} failed on {path}")
             return str(json.loads(answer))
 
         yield Contender(process.pid, transcribe)
